@@ -1,0 +1,249 @@
+"""The report: plain data, of which the terminal, JSON and HTML outputs are views."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+SCHEMA = 1
+
+Verdict = Literal["identical", "rounding", "precision", "inconclusive", "error", "drift", "flip", "fault"]
+Status = Literal["identical", "rounding", "unjudged", "inherited", "precision", "flip", "fault"]
+FlipKind = Literal["score", "iou", "order", "compare", "round", "bounds"]
+ChangeKind = Literal["dropped", "added", "relabelled", "moved"]
+Box = tuple[float, float, float, float]
+
+_EXIT_CODES = {"inconclusive": 3, "error": 2, "drift": 1, "flip": 1, "fault": 1}
+
+
+def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=get_args(Verdict).index)
+
+
+def worst_status(statuses: Iterable[Status]) -> Status:
+    return max(statuses, key=get_args(Status).index)
+
+
+@dataclass
+class Difference:
+    """How far a tensor is from another. The figures cover the elements that are finite on both sides."""
+
+    tensor: str
+    elements: int = 0
+    differing: int = 0
+    max_abs: float = 0.0
+    relative_l2: float = 0.0
+    cosine: float = 1.0
+    max_ulps: float = 0.0
+    worst_index: list[int] | None = None
+    expected: float | None = None
+    actual: float | None = None
+    nan_mismatches: int = 0
+    inf_mismatches: int = 0
+    # Set where the two cannot be subtracted, such as "shape [3, 4] against [2, 4]".
+    mismatch: str | None = None
+
+
+@dataclass
+class OwnError:
+    """One provider's output against the oracle, computed from that provider's own inputs."""
+
+    provider: str
+    difference: Difference
+    # The element furthest past (or closest to) its allowance is `difference.worst_index`.
+    allowance: float = 0.0
+    allowance_used: float = 0.0
+    outside: int = 0
+    # The arithmetic whose allowance it meets, where float32's is not enough: "tf32" or "low-precision".
+    precision: str | None = None
+    note: str | None = None
+
+
+@dataclass
+class NodeReport:
+    name: str
+    op_type: str
+    ran_on: str
+    status: Status
+    reference_ran_on: str | None = None
+    region: list[str] = field(default_factory=list)
+    accumulated: Difference | None = None
+    own: OwnError | None = None
+    reference_own: OwnError | None = None
+    note: str | None = None
+
+
+@dataclass
+class Flip:
+    """A decision that both sides took correctly, yet differently; or, as a near-flip, nearly did."""
+
+    node: str
+    kind: FlipKind
+    threshold: float | None
+    reference: float | None
+    candidate: float | None
+    op_type: str = ""
+    element: list[int] = field(default_factory=list)
+    # From the threshold to the further of the two values (to the nearer one, for a near-flip).
+    margin_ulps: float | None = None
+    count: int = 1
+    tie: bool = False
+    description: str = ""
+    changed_results: bool = False
+
+
+@dataclass
+class Detection:
+    box: Box | None
+    score: float | None = None
+    label: int | None = None
+    image: int = 0
+
+
+@dataclass
+class Change:
+    """A detection that is not the same on both sides, and the chain that explains it."""
+
+    kind: ChangeKind
+    reference: Detection | None
+    candidate: Detection | None
+    iou: float | None = None
+    description: str = ""
+    decision: Flip | None = None
+    # Whether a run with that decision forced brought the detection back.
+    confirmed: bool = False
+    sources: list[str] = field(default_factory=list)
+
+
+@dataclass
+class DetectionReport:
+    """The results as sets. Boxes are x1, y1, x2, y2, in pixels of the model's input where its size is known."""
+
+    format: str
+    assumed: str
+    matched: int = 0
+    dropped: int = 0
+    added: int = 0
+    relabelled: int = 0
+    moved: int = 0
+    reordered: bool = False
+    changes: list[Change] = field(default_factory=list)
+    reference: list[Detection] = field(default_factory=list)
+    candidate: list[Detection] = field(default_factory=list)
+
+
+@dataclass
+class Divergence:
+    node: str
+    op_type: str
+    region: list[str]
+    provider: str
+    cause: str
+    optimizers: list[str] = field(default_factory=list)
+    # Whether a run with that one thing changed bore the cause out.
+    confirmed: bool = False
+    description: str = ""
+
+
+@dataclass
+class Cure:
+    """A change that was run, and brought the results back."""
+
+    provider: str
+    description: str
+    session_code: str | None = None
+
+
+@dataclass
+class Failure:
+    provider: str
+    kind: str
+    message: str
+    node: str | None = None
+
+
+@dataclass
+class Samples:
+    total: int = 0
+    changed: list[str] = field(default_factory=list)
+    flip_rate: float = 0.0
+    inspected: list[str] = field(default_factory=list)
+    # The sample that the nodes, flips and detections of the comparison describe.
+    shown: str | None = None
+
+
+@dataclass
+class HeatMap:
+    """The largest difference in each cell of a coarse grid over a tensor's last two axes."""
+
+    tensor: str
+    shape: list[int]
+    cells: list[list[float]]
+
+
+@dataclass
+class Comparison:
+    reference: str
+    candidate: str
+    verdict: Verdict
+    summary: str = ""
+    first_difference: str | None = None
+    first_divergent: Divergence | None = None
+    faults: list[str] = field(default_factory=list)
+    flips: list[Flip] = field(default_factory=list)
+    near_flips: list[Flip] = field(default_factory=list)
+    detections: DetectionReport | None = None
+    outputs: list[Difference] = field(default_factory=list)
+    nodes: list[NodeReport] = field(default_factory=list)
+    cure: Cure | None = None
+    failure: Failure | None = None
+    samples: Samples = field(default_factory=Samples)
+    not_inspected: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    heat_map: HeatMap | None = None
+    # The shown sample as a base64 PNG at the size of the model's input; filled only for the HTML view.
+    picture: str | None = None
+
+
+@dataclass
+class Report:
+    model: str
+    against: str | None = None
+    comparisons: list[Comparison] = field(default_factory=list)
+    # Each provider's versions and device, by its label.
+    providers: dict[str, dict[str, str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    exact: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst_verdict(comparison.verdict for comparison in self.comparisons)
+
+    @property
+    def exit_code(self) -> int:
+        verdicts = {comparison.verdict for comparison in self.comparisons}
+        if self.exact and verdicts & {"rounding", "precision"}:
+            return 1
+        return _EXIT_CODES.get(self.verdict, 0)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {"schema": SCHEMA, "verdict": self.verdict, "exit_code": self.exit_code} | dataclasses.asdict(self)
+        return dict(_without_non_finite(fields))
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1, allow_nan=False)
+
+
+def _without_non_finite(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become the strings "nan", "inf" and "-inf"."""
+    if isinstance(value, dict):
+        return {key: _without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_non_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
