@@ -1,0 +1,1 @@
+"""A graph interpreter over torch tensors: in float64 the oracle, under Triton kernels the `triton` provider."""

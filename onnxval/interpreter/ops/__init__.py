@@ -1,0 +1,1 @@
+"""The operators, a family a module. Importing this package fills `OPERATORS`."""
