@@ -1,0 +1,137 @@
+"""From image files to a model's input, and from an input back to a picture."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from onnxval.errors import InputError
+from onnxval.load.folders import files_in
+from onnxval.load.limits import MAX_IMAGE_PIXELS
+from onnxval.load.model import Value
+from onnxval.load.recipe import Recipe
+
+IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_SMALLEST_PICTURE = 8
+
+
+def image_files(path: str | os.PathLike[str]) -> list[Path]:
+    """The file itself, or the folder's images in natural order."""
+    source = Path(path)
+    if source.is_file():
+        return [source]
+    if files := files_in(source, IMAGE_SUFFIXES):
+        return files
+    raise InputError(f"{source} holds no images ({', '.join(IMAGE_SUFFIXES)})")
+
+
+def read_image(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
+    """Height × width × RGB, turned upright. Transparency is dropped, as OpenCV and torchvision drop it."""
+    too_large = f"{path} is over the limit of {MAX_IMAGE_PIXELS // 10**6} megapixels: scale it down"
+    formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise InputError(too_large)
+            return _as_rgb(ImageOps.exif_transpose(image) or image, path)
+    except Image.DecompressionBombError as error:
+        raise InputError(too_large) from error
+    except (OSError, ValueError, SyntaxError) as error:
+        cause = getattr(error, "strerror", None) or "it is truncated or is not an image"
+        raise InputError(f"cannot read the image {path}: {cause}") from error
+
+
+def _as_rgb(image: Image.Image, path: str | os.PathLike[str]) -> NDArray[np.uint8]:
+    if image.mode == "F":
+        raise InputError(f"{path} holds floating-point pixels, whose range is unknown: save it as .npy")
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips 16-bit grey at 255.
+        image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+    return np.array(image.convert("RGB"))
+
+
+def apply_recipe(image: NDArray[np.uint8], recipe: Recipe, height: int, width: int) -> NDArray[np.float32]:
+    """Channels × height × width. The resize is OpenCV's bilinear one; a letterbox is centred."""
+    import cv2
+
+    pixels: NDArray[Any]
+    if recipe.resize == "letterbox":
+        ratio = min(height / image.shape[0], width / image.shape[1])
+        rows, columns = (max(1, round(side * ratio)) for side in image.shape[:2])
+        top, left = (height - rows) // 2, (width - columns) // 2
+        pixels = np.full((height, width, 3), recipe.pad, np.uint8)
+        pixels[top : top + rows, left : left + columns] = cv2.resize(image, (columns, rows))
+    else:
+        pixels = cv2.resize(image, (width, height))
+    planes = pixels.transpose(2, 0, 1)[:: -1 if recipe.channels == "bgr" else 1].astype(np.float32, order="C")
+    planes *= np.float32(recipe.scale)
+    planes -= _per_channel(recipe.mean)
+    planes /= _per_channel(recipe.std)
+    return planes
+
+
+def _per_channel(values: Sequence[float]) -> NDArray[np.float32]:
+    return np.asarray(values, np.float32).reshape(-1, 1, 1)
+
+
+def image_axes(shape: Sequence[int | str | None] | None) -> tuple[int, int, int] | None:
+    """The axes of channel, height and width, if this can be the shape of an image or of a batch of them."""
+    if shape is None or len(shape) not in (3, 4):
+        return None
+    first, middle, last = range(len(shape) - 3, len(shape))
+    # Three axes that start with 1 are more often a batch of one mask or sequence than a grey image.
+    for channels in (3, 1) if len(shape) == 4 else (3,):
+        if shape[first] == channels:
+            return first, middle, last
+        if shape[last] == channels:
+            return last, first, middle
+    return (first, middle, last) if len(shape) == 4 and not isinstance(shape[first], int) else None
+
+
+def picture(arrays: Mapping[str, Value], recipe: Recipe | None = None) -> str | None:
+    """The first image of the largest image-like input, as a base64 PNG of the same size."""
+    images = [planes for value in arrays.values() if (planes := _first_image(value)) is not None]
+    if not images:
+        return None
+    planes = max(images, key=np.size)
+    pixels = np.nan_to_num(np.broadcast_to(planes, (3, *planes.shape[1:])).astype(np.float32), posinf=0, neginf=0)
+    if planes.dtype.kind not in "iu":
+        if recipe is None:
+            pixels = _visible(pixels)
+        else:
+            pixels = (pixels * _per_channel(recipe.std) + _per_channel(recipe.mean)) / np.float32(recipe.scale)
+    if recipe is not None and recipe.channels == "bgr":
+        pixels = pixels[::-1]
+    png = io.BytesIO()
+    Image.fromarray(np.rint(pixels).clip(0, 255).astype(np.uint8).transpose(1, 2, 0)).save(png, "PNG")
+    return base64.b64encode(png.getvalue()).decode()
+
+
+def _first_image(value: Value) -> NDArray[Any] | None:
+    if not isinstance(value, np.ndarray) or value.dtype.kind in "OSUc" or not value.size:
+        return None
+    axes = image_axes(value.shape)
+    if axes is None or min(value.shape[axes[1]], value.shape[axes[2]]) < _SMALLEST_PICTURE:
+        return None
+    planes = np.moveaxis(value, axes, (-3, -2, -1))
+    return planes[0] if planes.ndim == 4 else planes
+
+
+def _visible(pixels: NDArray[np.float32]) -> NDArray[Any]:
+    """Bring pixels of unknown normalisation to 0..255."""
+    low, high = float(pixels.min()), float(pixels.max())
+    if low >= 0 and high <= 1:
+        return pixels * 255
+    if low >= 0 and 32 < high <= 255:
+        return pixels
+    return (pixels - low) * (255 / ((high - low) or 1))

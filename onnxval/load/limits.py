@@ -1,0 +1,16 @@
+"""Limits on the size of inputs. Each is checked from a header or a shape, before memory is spent."""
+
+from __future__ import annotations
+
+from onnxval.errors import InputError
+
+MAX_INPUT_BYTES = 4 * 2**30
+MAX_IMAGE_PIXELS = 170 * 10**6
+
+
+def check_size(label: object, size: int) -> None:
+    if size > MAX_INPUT_BYTES:
+        raise InputError(
+            f"{label} needs {size / 2**30:,.1f} GiB, over the limit of {MAX_INPUT_BYTES // 2**30} GiB a sample: "
+            "use a smaller shape, or split the batch into several samples"
+        )
