@@ -29,7 +29,7 @@ class GraphBuilder:
 
     def __init__(self, name: str, opset: int = DEFAULT_OPSET):
         self._graph = onnx.GraphProto(name=name)
-        self._opsets = {"": opset}
+        self._opset = opset
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | str]) -> str:
         self._graph.input.append(helper.make_tensor_value_info(name, _element_type(dtype), shape))
@@ -50,18 +50,15 @@ class GraphBuilder:
         inputs: Sequence[str | np.ndarray | None],
         outputs: Sequence[str],
         attributes: Mapping[str, Any],
-        domain: str = "",
     ) -> None:
         names = [self._name_of(value, f"{name}.{position}") for position, value in enumerate(inputs)]
-        self._graph.node.append(helper.make_node(op_type, names, outputs, name=name, domain=domain, **attributes))
-        self._opsets.setdefault(domain, 1)
+        self._graph.node.append(helper.make_node(op_type, names, outputs, name=name, **attributes))
 
-    def model(self, functions: Sequence[onnx.FunctionProto] = ()) -> onnx.ModelProto:
+    def model(self) -> onnx.ModelProto:
         return helper.make_model(
             self._graph,
             ir_version=IR_VERSION,
-            opset_imports=[helper.make_opsetid(domain, version) for domain, version in self._opsets.items()],
-            functions=functions,
+            opset_imports=[helper.make_opsetid("", self._opset)],
             producer_name="onnxval",
         )
 
