@@ -1,0 +1,141 @@
+"""Conv and ConvTranspose over any number of spatial axes, in IEEE float32 with compensated sums.
+
+Each output gathers its inputs, so nothing is added atomically and the bits repeat. A group with many filters is a
+matrix product per tap; one with few, as in a depthwise convolution, is summed directly.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton.language as tl
+
+from onnxval_ops.dense import FLOATS, add_compensated, check_like, tile, tile_grid, tile_indices, unspecialised
+from onnxval_ops.launch import EXACT, check_tensor, launching, output
+from onnxval_ops.matmul import add_product, dot_tile
+from onnxval_ops.sliding import Axis, tap_offsets, window_axes, window_table
+
+# With fewer filters a group would leave most of a matrix tile empty.
+_FILTERS_FOR_DOT = 8
+
+
+@unspecialised
+def _conv(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,  # [taps, filters, channels of a group]
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    window: tl.tensor,
+    x_image: tl.tensor,
+    x_channel: tl.tensor,
+    filters: tl.tensor,
+    group_filters: tl.tensor,
+    group_channels: tl.tensor,
+    pixels: tl.tensor,
+    taps: tl.tensor,
+    FILTERS: tl.constexpr,
+    PIXELS: tl.constexpr,
+    RUN: tl.constexpr,  # channels in one matrix product; 0 sums directly, and lets a tile span groups
+) -> None:
+    if RUN:
+        batch, row, pixel = tile_indices(group_filters, pixels, FILTERS, PIXELS)
+        image, group = batch // (filters // group_filters), batch % (filters // group_filters)
+        filter_live = row[:, None] < group_filters
+        filter_at = group * group_filters + row[:, None]
+    else:
+        image, row, pixel = tile_indices(filters, pixels, FILTERS, PIXELS)
+        filter_at = row[:, None]
+        filter_live = filter_at < filters
+        group = filter_at // group_filters
+    pixel = pixel[None, :]
+    x_at = x_ptr + image * x_image + group * group_channels * x_channel
+    total = tl.full((FILTERS, PIXELS), 0, tl.float32)
+    lost = total
+    tap = image * 0
+    while tap < taps:
+        offset, inside, _in_padded = tap_offsets(window, pixel, tap)
+        inside &= pixel < pixels
+        w_at = w_ptr + (tap * filters + filter_at) * group_channels
+        channel = image * 0
+        while channel < group_channels:
+            if RUN:
+                k = channel + tl.arange(0, RUN)
+                w = tl.load(w_at + k[None, :], filter_live & (k[None, :] < group_channels), 0.0)
+                x = tl.load(x_at + k[:, None] * x_channel + offset, inside & (k[:, None] < group_channels), 0.0)
+                total, lost = add_product(total, lost, w, x)
+                channel += RUN
+            else:
+                w = tl.load(w_at + channel, filter_live, 0.0).to(tl.float32)
+                x = tl.load(x_at + channel * x_channel + offset, inside & filter_live, 0.0).to(tl.float32)
+                total, lost = add_compensated(total, w * x + lost)
+                channel += 1
+        tap += 1
+    y = total + tl.load(bias_ptr + filter_at, filter_live).to(tl.float32)
+    tl.store(y_ptr + (image * filters + filter_at) * pixels + pixel, y, filter_live & (pixel < pixels))
+
+
+def conv(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    strides: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+) -> torch.Tensor:
+    """x is [N, C, ...] and w is [M, C/group, ...]. `pads` holds every axis's start, then every axis's end."""
+    _check(x, w, group)
+    if w.shape[1] * group != x.shape[1]:
+        raise ValueError(f"x has {x.shape[1]} channels, but w of shape {list(w.shape)} takes {group}×{w.shape[1]}")
+    axes = window_axes(x, w.shape[2:], strides, pads, dilations)
+    return _launch(x, w.flatten(2).permute(2, 0, 1), bias, axes, group)
+
+
+def conv_transpose(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    strides: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    output_padding: Sequence[int] | None = None,
+    group: int = 1,
+) -> torch.Tensor:
+    """x is [N, C, ...] and w is [C, M/group, ...]. `pads` crop the result; a negative one extends it."""
+    _check(x, w, group)
+    if w.shape[0] != x.shape[1]:
+        raise ValueError(f"x has {x.shape[1]} channels, but w of shape {list(w.shape)} takes {w.shape[0]}")
+    axes = window_axes(x, w.shape[2:], strides, pads, dilations, output_padding=output_padding, transposed=True)
+    by_group = w.flatten(2).unflatten(0, (group, w.shape[0] // group))
+    return _launch(x, by_group.permute(3, 0, 2, 1).flatten(1, 2), bias, axes, group)
+
+
+def _check(x: torch.Tensor, w: torch.Tensor, group: int) -> None:
+    check_tensor("x", x, FLOATS)
+    check_like(x, "w", w)
+    if w.ndim != x.ndim:
+        raise ValueError(f"w of shape {list(w.shape)} must have as many axes as x of shape {list(x.shape)}")
+    if group < 1 or (w.ndim and w.shape[0] % group):
+        raise ValueError(f"group must be a divisor of the first axis of w, of shape {list(w.shape)}, not {group}")
+
+
+def _launch(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, axes: list[Axis], group: int) -> torch.Tensor:
+    taps, filters, channels = w.shape
+    bias = x.new_zeros(filters) if bias is None else bias
+    check_like(x, "bias", bias, (filters,))
+    y = output(None, (x.shape[0], filters, *(axis.outputs for axis in axes)), x.dtype, x)
+    if not y.numel():
+        return y
+    pixels, group_filters = math.prod(y.shape[2:]), filters // group
+    if group_filters >= _FILTERS_FOR_DOT:
+        block, run = dot_tile(group_filters, pixels, channels)
+        grid = tile_grid(group_filters, pixels, block, x.shape[0] * group)
+    else:
+        block, run = tile(filters, pixels, (8, 128)), 0
+        grid = tile_grid(filters, pixels, block, x.shape[0])
+    tensors = x, w.contiguous(), bias.contiguous(), y, window_table(axes, x)
+    with launching(y):
+        _conv[grid](*tensors, *x.stride()[:2], filters, group_filters, channels, pixels, taps, *block, run, **EXACT)
+    return y
