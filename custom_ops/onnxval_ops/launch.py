@@ -1,12 +1,13 @@
 """What every launcher shares: argument checks, compile options and the size of a program."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -48,12 +49,26 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 def check_indices(name: str, indices: torch.Tensor, length: int) -> None:
-    """Reject an index outside [0, length). On a GPU this waits for the device."""
+    """Reject an index outside [0, length). For indices on a GPU this waits for the device: see `fetch`."""
     if indices.numel():
         on_host = indices.cpu().numpy()
         for index in (on_host.min(), on_host.max()):
             if not 0 <= index < length:
                 raise IndexError(f"{name} holds {index}, outside [0, {length})")
+
+
+def fetch(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Start a copy to the host. The function returned waits for it, but not for kernels launched in between."""
+    copy = tensor.detach().to("cpu", non_blocking=True)
+    if not tensor.is_cuda:
+        return lambda: copy
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> torch.Tensor:
+        copied.synchronize()
+        return copy
+
+    return wait
 
 
 def output(
@@ -91,3 +106,18 @@ def launching(tensor: torch.Tensor) -> AbstractContextManager:
 def block_size(length: int, limit: int) -> int:
     """The power of two that covers `length`, or `limit` if that is smaller."""
     return min(1 << max(length - 1, 0).bit_length(), max(limit, 1))
+
+
+def tile(rows: int, columns: int, on_gpu: tuple[int, int]) -> tuple[int, int]:
+    """A program's share of rows × columns. Where columns are few, it takes more rows."""
+    lanes = INTERPRETER_LANES if INTERPRETED else on_gpu[0] * on_gpu[1]
+    width = block_size(columns, lanes // block_size(rows, 16) if INTERPRETED else on_gpu[1])
+    return block_size(rows, lanes // width), width
+
+
+def index_type(*extents: int) -> tl.dtype:
+    """The type for offsets up to `extents`, with room for a last block's overhang.
+
+    The interpreter checks every 32-bit operation for overflow, so there 64 bits are quicker.
+    """
+    return tl.int64 if INTERPRETED or max(extents) >= 2**31 - 2**20 else tl.int32

@@ -1,0 +1,146 @@
+"""InstanceNormalization: y = (x − mean)·scale/sqrt(variance + epsilon) + bias over each (N, C) plane.
+
+The arithmetic is float64, on differences from the plane's first element, so a large mean does not cancel. The result
+is rounded to float32, and from there once to float16. Sums have a fixed order: there are no atomics.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from onnxval_ops.launch import EXACT, INTERPRETED, block_size, check_tensor, launching, output, tile
+
+TILE = (1, 2048)  # planes × elements
+WARPS = 8
+# A longer plane is split among programs, which takes one launch for the sums and one for the result.
+WHOLE_PLANE = 1 << 18 if INTERPRETED else 1 << 14
+PART = 1 << 17 if INTERPRETED else 1 << 14
+MAX_PARTS = 256
+
+
+@triton.jit
+def _sums(
+    row: tl.tensor, origin: tl.tensor, start: tl.tensor, end: tl.tensor, PLANES: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple:
+    """Σd and Σd² over [start, end) of each plane, where d = x − origin."""
+    total, squares = tl.zeros((PLANES, BLOCK), tl.float64), tl.zeros((PLANES, BLOCK), tl.float64)
+    while start < end:
+        index = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)[None, :]
+        difference = tl.where(index < end, tl.load(row + index, mask=index < end).to(tl.float64) - origin, 0.0)
+        total += difference
+        squares += difference * difference
+        start += BLOCK
+    return tl.sum(total, axis=1, keep_dims=True), tl.sum(squares, axis=1, keep_dims=True)
+
+
+@triton.jit
+def _share(
+    program: tl.tensor, planes: tl.tensor, length: tl.tensor, parts: tl.tensor, part: tl.tensor, PLANES: tl.constexpr
+) -> tuple:
+    """A program's planes, and its range in them. Spare rows repeat the last plane."""
+    plane = tl.minimum(program // parts * PLANES + tl.arange(0, PLANES), planes - 1)[:, None]
+    start = program % parts * part
+    return plane, start, tl.minimum(start + part, length)
+
+
+@triton.jit
+def _partial_sums(
+    x: tl.tensor,
+    partials: tl.tensor,
+    planes: tl.tensor,
+    length: tl.tensor,
+    parts: tl.tensor,
+    part: tl.tensor,
+    PLANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    plane, start, end = _share(program, planes, length, parts, part, PLANES)
+    row = x + plane * length
+    total, squares = _sums(row, tl.load(row).to(tl.float64), start, end, PLANES, BLOCK)
+    pair = partials + (plane * parts + program % parts) * 2
+    tl.store(pair, total)
+    tl.store(pair + 1, squares)
+
+
+@triton.jit
+def _normalize(
+    x: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    partials: tl.tensor,
+    channels: tl.tensor,
+    epsilon: tl.tensor,
+    planes: tl.tensor,
+    length: tl.tensor,
+    parts: tl.tensor,
+    part: tl.tensor,
+    PLANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    # Backwards: what _partial_sums read last is still in L2.
+    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
+    plane, start, end = _share(program, planes, length, parts, part, PLANES)
+    row = x + plane * length
+    origin = tl.load(row).to(tl.float64)
+    if PARTS == 1:
+        total, squares = _sums(row, origin, start, end, PLANES, BLOCK)
+    else:
+        each = tl.arange(0, PARTS)[None, :]
+        pairs = partials + (plane * parts + each) * 2
+        total = tl.sum(tl.load(pairs, mask=each < parts, other=0.0), axis=1, keep_dims=True)
+        squares = tl.sum(tl.load(pairs + 1, mask=each < parts, other=0.0), axis=1, keep_dims=True)
+    shift = total / length
+    variance = squares / length - shift * shift
+    gain = tl.load(scale + plane % channels).to(tl.float64) / tl.sqrt(variance + tl.cast(epsilon, tl.float32))
+    offset = tl.load(bias + plane % channels).to(tl.float64)
+    while start < end:
+        index = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)[None, :]
+        values = tl.load(row + index, mask=index < end, eviction_policy="evict_first").to(tl.float64)
+        result = ((values - origin) - shift) * gain + offset
+        tl.store(y + plane * length + index, result.to(tl.float32), mask=index < end, cache_modifier=".cs")
+        start += BLOCK
+
+
+def instance_norm(
+    x: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor, *, epsilon: float = 1e-5, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Normalise each plane of `x` [N, C, D1, ...]; `scale` and `bias` are [C]."""
+    check_tensor("x", x, (torch.float32, torch.float16))
+    if x.ndim < 3:
+        raise ValueError(f"x must have shape [N, C, D1, ...], not {list(x.shape)}")
+    channels = x.shape[1]
+    check_tensor("scale", scale, (x.dtype,), (channels,), device=x.device)
+    check_tensor("bias", bias, (x.dtype,), (channels,), device=x.device)
+    y = output(out, x.shape, x.dtype, x, scale, bias)
+    if not y.numel():
+        return y
+
+    x, planes, length = x.contiguous(), len(x) * channels, math.prod(x.shape[2:])
+    plane_block, block = tile(planes, length, TILE)
+    part = max(WHOLE_PLANE if length <= WHOLE_PLANE else PART, triton.next_power_of_2(triton.cdiv(length, MAX_PARTS)))
+    parts = triton.cdiv(length, part)
+    programs = (triton.cdiv(planes, plane_block) * parts,)
+    share = (planes, length, parts, part, plane_block, block)
+    partials = x.new_empty((planes, parts, 2), dtype=torch.float64) if parts > 1 else None
+    with launching(x):
+        if parts > 1:
+            _partial_sums[programs](x, partials, *share, num_warps=WARPS, **EXACT)
+        _normalize[programs](
+            x,
+            scale.contiguous(),
+            bias.contiguous(),
+            y,
+            partials,
+            channels,
+            float(epsilon),
+            *share,
+            PARTS=block_size(parts, MAX_PARTS),
+            num_warps=WARPS,
+            **EXACT,
+        )
+    return y

@@ -1,0 +1,221 @@
+"""RoiAlign, equal in every bit to ONNX Runtime's CPU kernel on float32.
+
+A cell is one bin of one ROI. Along each axis, sample i of g in bin p lies at (start + p·bin) + ((i + 0.5)·bin)/g.
+`avg` adds the bilinear samples row by row and divides once. `max` takes the largest *weighted* tap, as ORT and ONNX's
+reference do. float16 is computed in float32 and rounded once.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from onnxval_ops.channels_last import for_sampling
+from onnxval_ops.launch import (
+    EXACT,
+    check_choice,
+    check_indices,
+    check_tensor,
+    fetch,
+    index_type,
+    launching,
+    output,
+    span,
+    tile,
+)
+
+TILE = (16, 128)  # cells × channels
+WARPS = 4
+
+# An adaptive grid grows with its ROI, so one wild coordinate could occupy the GPU for hours.
+MAX_GRID = tl.constexpr(4096)
+
+
+@triton.jit
+def _bins(
+    corner: tl.tensor, scale: tl.tensor, bins: tl.constexpr, RATIO: tl.constexpr, HALF_PIXEL: tl.constexpr
+) -> tuple:
+    """One axis of a ROI: where it starts, the size of a bin, and the samples in a bin."""
+    start = tl.load(corner).to(tl.float32) * scale
+    end = tl.load(corner + 2).to(tl.float32) * scale
+    if HALF_PIXEL:
+        start -= 0.5
+        size = (end - 0.5) - start
+    else:
+        size = tl.maximum(end - start, 1.0)
+    step = tl.div_rn(size, bins * 1.0)
+    if RATIO > 0:
+        samples = tl.full(step.shape, RATIO, tl.float32)
+    else:
+        samples = tl.where((step > 0) & (step <= MAX_GRID), tl.ceil(step), 0.0)
+    return start, step, samples
+
+
+@triton.jit
+def _taps(first: tl.tensor, step: tl.tensor, i: tl.tensor, samples: tl.tensor, length: tl.tensor) -> tuple:
+    """Sample i of a bin along one axis: its two pixels, their weights, and whether it is on the map."""
+    position = first + tl.div_rn((i + 0.5) * step, samples)
+    on_map = (position >= -1.0) & (position <= length)
+    position = tl.minimum(tl.where(position > 0, position, 0.0), length - 1.0)
+    low = tl.minimum(position.to(tl.int32), length - 1)
+    fraction = position - low.to(tl.float32)
+    return low, tl.minimum(low + 1, length - 1), 1.0 - fraction, fraction, on_map
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(a < b, b, a)  # C++'s std::max, which keeps a NaN only on the left
+
+
+@triton.jit
+def _pool(
+    pooled: tl.tensor, source: tuple, rows: tuple, columns: tuple, first: tl.tensor, MAX: tl.constexpr
+) -> tl.tensor:
+    """Takes one sample into `pooled`. Off the map, ORT still reads pixel (0, 0), with weight 0."""
+    maps, row_stride, column_stride, wanted = source
+    on_map = rows[4] & columns[4]
+    for tap in tl.static_range(4):
+        offset = tl.where(on_map, rows[tap // 2] * row_stride + columns[tap % 2] * column_stride, 0)
+        weight = tl.where(on_map, rows[2 + tap // 2] * columns[2 + tap % 2], 0.0)
+        term = weight * tl.load(maps + offset, mask=wanted).to(tl.float32)
+        if tap == 0:
+            sample = term
+        elif MAX:
+            sample = _larger(sample, term)
+        else:
+            sample += term
+    return tl.where(first, sample, _larger(pooled, sample)) if MAX else pooled + sample
+
+
+@triton.jit
+def _roi_align(
+    x: tl.tensor,
+    rois: tl.tensor,
+    batch_indices: tl.tensor,
+    y: tl.tensor,
+    shape: tuple,
+    strides: tuple,
+    cells: tl.tensor,
+    scale: tl.tensor,
+    BINS_Y: tl.constexpr,
+    BINS_X: tl.constexpr,
+    RATIO: tl.constexpr,
+    HALF_PIXEL: tl.constexpr,
+    MAX: tl.constexpr,
+    INDEX: tl.constexpr,
+    CELLS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    images, channels, height, width = shape
+    # Cells vary fastest, so that the programs running together share a slice of channels that fits in L2.
+    program, tiles = tl.program_id(0).to(INDEX), tl.cdiv(cells, CELLS)
+    cell = (program % tiles * CELLS + tl.arange(0, CELLS))[:, None]
+    channel = (program // tiles * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    wanted = (cell < cells) & (channel < channels)
+    roi, place = tl.minimum(cell, cells - 1) // (BINS_Y * BINS_X), cell % (BINS_Y * BINS_X)
+
+    # The launcher raises on a bad index, but only after this has started.
+    image = tl.minimum(tl.maximum(tl.load(batch_indices + roi), 0), images - 1).to(INDEX)
+    maps = x + (image * strides[0] + channel * strides[1])
+    source = (maps, tl.cast(strides[2], INDEX), tl.cast(strides[3], INDEX), wanted)
+    left, step_x, samples_x = _bins(rois + roi * 4, scale, BINS_X, RATIO, HALF_PIXEL)
+    top, step_y, samples_y = _bins(rois + roi * 4 + 1, scale, BINS_Y, RATIO, HALF_PIXEL)
+    left += (place % BINS_X).to(tl.float32) * step_x
+    top += (place // BINS_X).to(tl.float32) * step_y
+
+    pooled = tl.zeros((CELLS, CHANNELS), tl.float32)
+    if RATIO == 1 or RATIO == 2:  # unrolled, so that all of a cell's loads are in flight together
+        for i in tl.static_range(RATIO):
+            rows = _taps(top, step_y, i, samples_y, height)
+            for j in tl.static_range(RATIO):
+                pooled = _pool(pooled, source, rows, _taps(left, step_x, j, samples_x, width), i + j == 0, MAX)
+    else:
+        most_y, most_x = tl.max(samples_y), tl.max(samples_x)
+        row = 0.0
+        while row < most_y:
+            rows = _taps(top, step_y, row, samples_y, height)
+            column = 0.0
+            while column < most_x:
+                columns = _taps(left, step_x, column, samples_x, width)
+                taken = _pool(pooled, source, rows, columns, row + column == 0, MAX)
+                pooled = tl.where((row < samples_y) & (column < samples_x), taken, pooled)
+                column += 1.0
+            row += 1.0
+    if not MAX:
+        pooled = tl.div_rn(pooled, tl.maximum(samples_y * samples_x, 1.0))
+    tl.store(y + ((roi * channels + channel) * (BINS_Y * BINS_X) + place), pooled, mask=wanted)
+
+
+def roi_align(
+    x: torch.Tensor,
+    rois: torch.Tensor,
+    batch_indices: torch.Tensor,
+    *,
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    mode: str = "avg",
+    coordinate_transformation_mode: str = "half_pixel",
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Pool `x` [N, C, H, W] over `rois` [R, 4] (x1, y1, x2, y2) into [R, C, output_height, output_width].
+
+    Before opset 16, ONNX's behaviour is that of `coordinate_transformation_mode="output_half_pixel"`.
+    """
+    check_tensor("x", x, (torch.float32, torch.float16), ("N", "C", "H", "W"))
+    check_tensor("rois", rois, (x.dtype,), ("R", 4), device=x.device)
+    check_tensor("batch_indices", batch_indices, (torch.int64, torch.int32), (len(rois),), device=x.device)
+    check_choice("mode", mode, ("avg", "max"))
+    check_choice("coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel"))
+    if min(output_height, output_width) < 1:
+        raise ValueError(f"output_height and output_width must be positive, not {output_height} and {output_width}")
+    if not 0 <= sampling_ratio <= MAX_GRID.value:
+        raise ValueError(f"sampling_ratio must be from 0 to {MAX_GRID.value}, not {sampling_ratio}")
+    images, channels = x.shape[:2]
+    y = output(out, (len(rois), channels, output_height, output_width), x.dtype, x, rois, batch_indices)
+    if not y.numel():
+        return y
+    if not x.numel():
+        raise ValueError(f"x has shape {list(x.shape)}: there are no pixels for the ROIs to sample")
+
+    fetched_indices = fetch(batch_indices)
+    fetched_rois = None if sampling_ratio else fetch(rois)
+    cells = y.numel() // channels
+    x = for_sampling(x, taps=4 * cells * (sampling_ratio or 2) ** 2)
+    cell_block, channel_block = tile(cells, channels, TILE)
+    with launching(x):
+        _roi_align[(triton.cdiv(cells, cell_block) * triton.cdiv(channels, channel_block),)](
+            x,
+            rois.contiguous(),
+            batch_indices.contiguous(),
+            y,
+            tuple(x.shape),
+            x.stride(),
+            cells,
+            float(spatial_scale),
+            BINS_Y=output_height,
+            BINS_X=output_width,
+            RATIO=sampling_ratio,
+            HALF_PIXEL=coordinate_transformation_mode == "half_pixel",
+            MAX=mode == "max",
+            INDEX=index_type(span(x), y.numel(), rois.numel()),
+            CELLS=cell_block,
+            CHANNELS=channel_block,
+            num_warps=WARPS,
+            **EXACT,
+        )
+    check_indices("batch_indices", fetched_indices(), images)
+    if fetched_rois:
+        _check_adaptive_grids(fetched_rois().float() * spatial_scale, output_height, output_width)
+    return y
+
+
+def _check_adaptive_grids(rois: torch.Tensor, bins_y: int, bins_x: int) -> None:
+    steps = (rois[:, 2:] - rois[:, :2]) / torch.tensor([bins_x, bins_y])
+    # One short of the kernel's limit, which it meets with differently rounded steps.
+    wild = ~(steps < MAX_GRID.value - 1).all(dim=1)
+    if wild.any():
+        raise ValueError(
+            f"ROI {int(wild.nonzero()[0])} is not finite, or needs {MAX_GRID.value} or more samples across a bin: "
+            "clip the ROIs, or set sampling_ratio"
+        )

@@ -1,0 +1,44 @@
+"""How the benchmarks time a call on the GPU: the median of `triton.testing.do_bench`, which flushes L2 between runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import onnx
+import onnxruntime
+import torch
+import triton.testing
+
+BANDWIDTH = 3.0e12  # bytes a second that an H100 moves in a device-to-device copy
+
+
+def milliseconds(call: Callable[[], object]) -> float:
+    return triton.testing.do_bench(call, return_mode="median")
+
+
+def floor_milliseconds(*tensors: torch.Tensor) -> float:
+    """The time to move every byte of `tensors` once."""
+    return sum(tensor.nbytes for tensor in tensors) / BANDWIDTH * 1e3
+
+
+def ort_cuda_milliseconds(
+    model: onnx.ModelProto, inputs: Mapping[str, torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> float:
+    """Time ONNX Runtime's CUDA provider with nothing copied, allocated or waited for; it fills `outputs`.
+
+    The tensors are contiguous and on the GPU. Both ORT and the timer use one stream, which is not the default one: ORT
+    takes that stream's null handle to mean a stream of its own.
+    """
+    stream = torch.cuda.Stream()
+    provider = ("CUDAExecutionProvider", {"user_compute_stream": str(stream.cuda_stream)})
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[provider], enable_fallback=False)
+    if provider[0] not in session.get_providers():
+        raise RuntimeError("ONNX Runtime has no CUDA provider here: install onnxruntime-gpu")
+    binding = session.io_binding()
+    for name, tensor in inputs.items():
+        binding.bind_ortvalue_input(name, onnxruntime.OrtValue.from_dlpack(tensor))
+    for spec, tensor in zip(session.get_outputs(), outputs, strict=True):
+        binding.bind_ortvalue_output(spec.name, onnxruntime.OrtValue.from_dlpack(tensor))
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        return milliseconds(lambda: session.run_with_iobinding(binding, options))
