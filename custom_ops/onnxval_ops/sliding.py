@@ -92,7 +92,7 @@ def window_table(axes: Sequence[Axis], x: torch.Tensor) -> torch.Tensor:
 
 @triton.jit
 def tap_offsets(table: tl.tensor, pixel: tl.tensor, tap: tl.tensor) -> tl.tuple:
-    """Where a tap of each output pixel lies in its plane, whether that is in the input, and whether in the padded one."""
+    """Where a tap of each output pixel lies in its plane; whether that is in the input; whether in the padded input."""
     axes = tl.load(table)
     fields = table + 1
     offset = pixel * 0

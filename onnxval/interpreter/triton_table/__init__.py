@@ -1,0 +1,19 @@
+"""The operators that the `triton` provider runs as Triton kernels. What an entry does not cover falls to torch.
+
+Importing this defines the kernels, so TRITON_INTERPRET must already be set where there is no GPU.
+"""
+
+from onnxval.interpreter.table import Table
+from onnxval.interpreter.triton_table.exact import EXACT
+
+_ALWAYS = (EXACT,)
+_DENSE = ()
+
+
+def triton_operators(all_kernels: bool) -> Table:
+    """The samplers, NMS, InstanceNormalization and onnxval's operators; with `all_kernels`, the dense kernels too."""
+    table = Table()
+    for part in _ALWAYS + _DENSE if all_kernels else _ALWAYS:
+        for entry in part:
+            table.add(entry)
+    return table
