@@ -107,7 +107,7 @@ def _integers(
     name: str, dtype: np.dtype[Any], shape: tuple[int, ...], bounds: tuple[float, float], random: np.random.Generator
 ) -> NDArray[Any]:
     """Both ends are included, as in Polygraphy."""
-    least, most = (0, 1) if dtype == bool else (int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max))
+    least, most = (0, 1) if dtype.kind == "b" else (int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max))
     low, high = max(math.ceil(bounds[0]), least), min(math.floor(bounds[1]), most)
     if low > high:
         raise InputError(f"--val-range [{bounds[0]:g},{bounds[1]:g}] holds no value of the {dtype.name} input {name!r}")

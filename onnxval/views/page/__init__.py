@@ -1,0 +1,1 @@
+"""The parts of the HTML page: its templates, style and script, and the geometry of its figures."""
