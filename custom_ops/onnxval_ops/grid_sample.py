@@ -19,7 +19,7 @@ _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # 
 
 
 @triton.jit
-def _pad(index: tl.tensor, length: tl.tensor, PADDING: tl.constexpr, ALIGN: tl.constexpr) -> tuple:
+def _pad(index: tl.tensor, length: tl.tensor, PADDING: tl.constexpr, ALIGN: tl.constexpr) -> tl.tuple:
     """The pixel that a whole-numbered float reads, always on the map, and whether it lay there to begin with."""
     inside = (index >= 0) & (index < length)
     if PADDING == "reflection":
@@ -32,7 +32,7 @@ def _pad(index: tl.tensor, length: tl.tensor, PADDING: tl.constexpr, ALIGN: tl.c
 
 
 @triton.jit
-def _cubic_weights(t: tl.tensor) -> tuple:
+def _cubic_weights(t: tl.tensor) -> tl.tuple:
     """Keys' kernel with A = −0.75, at distances t + 1, t, 1 − t and 2 − t."""
     before, after, last = t + 1.0, 1.0 - t, 2.0 - t
     return (
@@ -44,7 +44,7 @@ def _cubic_weights(t: tl.tensor) -> tuple:
 
 
 @triton.jit
-def _taps(normalized: tl.tensor, length: tl.tensor, TAPS: tl.constexpr, ALIGN: tl.constexpr) -> tuple:
+def _taps(normalized: tl.tensor, length: tl.tensor, TAPS: tl.constexpr, ALIGN: tl.constexpr) -> tl.tuple:
     """One axis of a point: the index of its first tap, as a float, and the taps' weights."""
     shifted = normalized.to(tl.float32) + 1.0
     position = shifted * 0.5 * (length - 1) if ALIGN else (shifted * length - 1.0) * 0.5
@@ -68,8 +68,8 @@ def _grid_sample(
     x: tl.tensor,
     grid: tl.tensor,
     y: tl.tensor,
-    shape: tuple,
-    strides: tuple,
+    shape: tl.tuple,
+    strides: tl.tuple,
     points: tl.tensor,
     TAPS: tl.constexpr,
     PADDING: tl.constexpr,

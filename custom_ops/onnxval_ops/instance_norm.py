@@ -21,9 +21,14 @@ MAX_PARTS = 256
 
 
 @triton.jit
+def _sum_rows(values: tl.tensor) -> tl.tensor:
+    return tl.sum(values) if values.shape[0] == 1 else tl.sum(values, axis=1, keep_dims=True)
+
+
+@triton.jit
 def _sums(
     row: tl.tensor, origin: tl.tensor, start: tl.tensor, end: tl.tensor, PLANES: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """Σd and Σd² over [start, end) of each plane, where d = x − origin."""
     total, squares = tl.zeros((PLANES, BLOCK), tl.float64), tl.zeros((PLANES, BLOCK), tl.float64)
     while start < end:
@@ -32,15 +37,17 @@ def _sums(
         total += difference
         squares += difference * difference
         start += BLOCK
-    return tl.sum(total, axis=1, keep_dims=True), tl.sum(squares, axis=1, keep_dims=True)
+    return _sum_rows(total), _sum_rows(squares)
 
 
 @triton.jit
 def _share(
     program: tl.tensor, planes: tl.tensor, length: tl.tensor, parts: tl.tensor, part: tl.tensor, PLANES: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """A program's planes, and its range in them. Spare rows repeat the last plane."""
-    plane = tl.minimum(program // parts * PLANES + tl.arange(0, PLANES), planes - 1)[:, None]
+    plane = program // parts
+    if PLANES > 1:  # else a scalar, which Triton keeps in registers, where it sends a 1 × 1 tile through shared memory
+        plane = tl.minimum(plane * PLANES + tl.arange(0, PLANES), planes - 1)[:, None]
     start = program % parts * part
     return plane, start, tl.minimum(start + part, length)
 
@@ -92,8 +99,8 @@ def _normalize(
     else:
         each = tl.arange(0, PARTS)[None, :]
         pairs = partials + (plane * parts + each) * 2
-        total = tl.sum(tl.load(pairs, mask=each < parts, other=0.0), axis=1, keep_dims=True)
-        squares = tl.sum(tl.load(pairs + 1, mask=each < parts, other=0.0), axis=1, keep_dims=True)
+        total = _sum_rows(tl.load(pairs, mask=each < parts, other=0.0))
+        squares = _sum_rows(tl.load(pairs + 1, mask=each < parts, other=0.0))
     shift = total / length
     variance = squares / length - shift * shift
     gain = tl.load(scale + plane % channels).to(tl.float64) / tl.sqrt(variance + tl.cast(epsilon, tl.float32))

@@ -15,7 +15,7 @@ WARPS = 8
 
 
 @triton.jit
-def _extent(box: tl.tensor, CENTERED: tl.constexpr) -> tuple:
+def _extent(box: tl.tensor, CENTERED: tl.constexpr) -> tl.tuple:
     first, second = tl.load(box), tl.load(box + 2)
     if CENTERED:
         low, high = first - second * 0.5, first + second * 0.5

@@ -20,7 +20,7 @@ from onnxval_ops.resize_geometry import ASPECT_POLICIES, COORDINATE_MODES, Axis,
 from onnxval_ops.resize_taps import NEAREST_MODES, Taps, antialias_taps, cubic_taps, linear_taps, nearest_taps
 
 # Per kernel: planes × outputs of a program, and its warps.
-TILES = {"nearest": ((8, 512), 4), "linear": ((8, 128), 4), "cubic": ((8, 128), 4), "antialias": ((4, 128), 4)}
+TILES = {"nearest": ((8, 512), 4), "linear": ((8, 128, 1), 4), "cubic": ((8, 128, 1), 4), "antialias": ((4, 128, 1), 4)}
 
 Numbers = Sequence[float] | torch.Tensor | np.ndarray | None
 
@@ -51,6 +51,7 @@ class _Pass:
         on_gpu, warps = TILES[self.kernel]
         blocks = tile(planes, outputs, on_gpu)
         programs = triton.cdiv(planes, blocks[0]) * triton.cdiv(outputs, blocks[1])
+        blocks += on_gpu[2:]
         index = index_type(self.shape[1], 8 * outputs)  # a table has up to 8 rows
         with launching(x):
             getattr(resize_kernels, self.kernel)[(programs,)](

@@ -14,16 +14,19 @@ ANTIALIAS_BITS = tl.constexpr(resize_taps.ANTIALIAS_BITS)
 
 
 @triton.jit
-def _locate(x: tl.tensor, y: tl.tensor, shape: tuple, TILE: tl.constexpr, INDEX: tl.constexpr) -> tuple:
+def _locate(x: tl.tensor, y: tl.tensor, shape: tl.tuple, TILE: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
     """This program's planes in x, its outputs in y with their mask, and each output's row and column.
 
-    Spare lanes repeat the last plane or output, so loads need no mask.
+    Spare lanes repeat the last plane or output, so loads need no mask. Outputs come first in the tile: where reads are
+    scattered, Triton lays a warp along the first axis.
     """
     planes, input_plane, rows, columns, inner = shape
     output_plane = tl.cast(rows, INDEX) * columns * inner
     program, tiles = tl.program_id(0).to(INDEX), tl.cdiv(output_plane, TILE[1])
-    plane = ((program // tiles).to(tl.int64) * TILE[0] + tl.arange(0, TILE[0]))[:, None]
-    place = (program % tiles * TILE[1] + tl.arange(0, TILE[1]))[None, :]
+    plane = ((program // tiles).to(tl.int64) * TILE[0] + tl.arange(0, TILE[0]))[None, :]
+    place = (program % tiles * TILE[1] + tl.arange(0, TILE[1]))[:, None]
+    if len(TILE) > 2:
+        place = tl.max_contiguous(place, [1, 1])
     target = y + plane * output_plane + place
     wanted = (plane < planes) & (place < output_plane)
     place = tl.minimum(place, output_plane - 1)
@@ -41,7 +44,9 @@ def _store(target: tl.tensor, result: tl.tensor, wanted: tl.tensor) -> None:
 
 
 @triton.jit
-def nearest(x: tl.tensor, y: tl.tensor, shape: tuple, tables: tuple, TILE: tl.constexpr, INDEX: tl.constexpr) -> None:
+def nearest(
+    x: tl.tensor, y: tl.tensor, shape: tl.tuple, tables: tl.tuple, TILE: tl.constexpr, INDEX: tl.constexpr
+) -> None:
     source, lane, target, wanted, row, column = _locate(x, y, shape, TILE, INDEX)
     row_offsets, _, column_offsets, _ = tables
     offset = tl.load(row_offsets + row) + tl.load(column_offsets + column) + lane
@@ -52,8 +57,8 @@ def nearest(x: tl.tensor, y: tl.tensor, shape: tuple, tables: tuple, TILE: tl.co
 def linear(
     x: tl.tensor,
     y: tl.tensor,
-    shape: tuple,
-    tables: tuple,
+    shape: tl.tuple,
+    tables: tl.tuple,
     TILE: tl.constexpr,
     INDEX: tl.constexpr,
     ROW_TAPS: tl.constexpr,
@@ -82,8 +87,8 @@ def linear(
 def cubic(
     x: tl.tensor,
     y: tl.tensor,
-    shape: tuple,
-    tables: tuple,
+    shape: tl.tuple,
+    tables: tl.tuple,
     TILE: tl.constexpr,
     INDEX: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -111,7 +116,13 @@ def cubic(
 
 @triton.jit
 def antialias(
-    x: tl.tensor, y: tl.tensor, shape: tuple, tables: tuple, TILE: tl.constexpr, INDEX: tl.constexpr, taps: tl.tensor
+    x: tl.tensor,
+    y: tl.tensor,
+    shape: tl.tuple,
+    tables: tl.tuple,
+    TILE: tl.constexpr,
+    INDEX: tl.constexpr,
+    taps: tl.tensor,
 ) -> None:
     """A filter of any width along the columns, of which a plane has one row."""
     source, lane, target, wanted, _, column = _locate(x, y, shape, TILE, INDEX)

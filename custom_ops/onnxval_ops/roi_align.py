@@ -33,7 +33,7 @@ MAX_GRID = tl.constexpr(4096)
 @triton.jit
 def _bins(
     corner: tl.tensor, scale: tl.tensor, bins: tl.constexpr, RATIO: tl.constexpr, HALF_PIXEL: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """One axis of a ROI: where it starts, the size of a bin, and the samples in a bin."""
     start = tl.load(corner).to(tl.float32) * scale
     end = tl.load(corner + 2).to(tl.float32) * scale
@@ -51,7 +51,7 @@ def _bins(
 
 
 @triton.jit
-def _taps(first: tl.tensor, step: tl.tensor, i: tl.tensor, samples: tl.tensor, length: tl.tensor) -> tuple:
+def _taps(first: tl.tensor, step: tl.tensor, i: tl.tensor, samples: tl.tensor, length: tl.tensor) -> tl.tuple:
     """Sample i of a bin along one axis: its two pixels, their weights, and whether it is on the map."""
     position = first + tl.div_rn((i + 0.5) * step, samples)
     on_map = (position >= -1.0) & (position <= length)
@@ -68,7 +68,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _pool(
-    pooled: tl.tensor, source: tuple, rows: tuple, columns: tuple, first: tl.tensor, MAX: tl.constexpr
+    pooled: tl.tensor, source: tl.tuple, rows: tl.tuple, columns: tl.tuple, first: tl.tensor, MAX: tl.constexpr
 ) -> tl.tensor:
     """Takes one sample into `pooled`. Off the map, ORT still reads pixel (0, 0), with weight 0."""
     maps, row_stride, column_stride, wanted = source
@@ -92,8 +92,8 @@ def _roi_align(
     rois: tl.tensor,
     batch_indices: tl.tensor,
     y: tl.tensor,
-    shape: tuple,
-    strides: tuple,
+    shape: tl.tuple,
+    strides: tl.tuple,
     cells: tl.tensor,
     scale: tl.tensor,
     BINS_Y: tl.constexpr,
