@@ -14,7 +14,8 @@ ALGEBRAIC = (
     *("relu", "leaky_relu", "thresholded_relu", "hard_sigmoid", "hard_swish", "shrink"),
 )
 TRANSCENDENTAL = (
-    *("exp", "log", "erf", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("exp", "log", "erf", "sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("sigmoid", "swish", "softplus", "mish", "selu", "celu", "gelu", "gelu_tanh"),
 )
 ARITHMETIC = ("add", "sub", "mul", "div", "pow", "max", "min", "prelu")
@@ -77,6 +78,12 @@ def transcendental(narrow: tl.tensor, alpha: tl.tensor, beta: tl.tensor, NAME: t
         y = tl.cos(x)
     elif NAME == "tan":
         y = tl.sin(x) / tl.cos(x)
+    elif NAME == "asin":
+        y = _angle(x, tl.sqrt(1 - x * x))
+    elif NAME == "acos":
+        y = _angle(tl.sqrt(1 - x), tl.sqrt(1 + x)) * 2
+    elif NAME == "atan":
+        y = _angle(clamp(x, -1e30, 1e30), 1.0)
     elif NAME == "sinh":
         y = tl.where(tl.abs(x) < _TINY, x, (tl.exp(x) - tl.exp(-x)) * 0.5)
     elif NAME == "cosh":
@@ -126,7 +133,7 @@ def of_two(a: tl.tensor, b: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "min":
         y = tl.where((b < a) | (b != b), b, a)
     elif NAME == "prelu":
-        y = tl.where(a > 0, a, a * b)
+        y = tl.where(a >= 0, a, a * b)
     elif NAME == "equal":
         y = a == b
     elif NAME == "less":
@@ -151,6 +158,16 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 @triton.jit
 def _with_sign(size: tl.tensor, source: tl.tensor) -> tl.tensor:
     return tl.where(source.to(tl.int32, bitcast=True) < 0, size * -1.0, size)
+
+
+@triton.jit
+def _angle(rise: tl.tensor, run: tl.tensor) -> tl.tensor:
+    """atan2 for run ≥ 0, which Triton's interpreter lacks. The guess is within 0.08, and each step cubes its error."""
+    angle = rise / (tl.abs(rise) + run) * 1.5707963267948966
+    for _ in tl.static_range(2):
+        sine, cosine = tl.sin(angle), tl.cos(angle)
+        angle += (rise * cosine - run * sine) / (run * cosine + rise * sine)
+    return angle
 
 
 @triton.jit

@@ -102,7 +102,7 @@ def _reduce(
         term: tl.constexpr = "square" if KIND == "sum_square" or KIND == "l2" else "abs" if KIND == "l1" else "x"
         y = row_sum(starts, ends, length, 0.0, term, COLUMNS)
         if KIND == "mean":
-            y /= length.to(tl.float64)
+            y /= tl.maximum(length, 1).to(tl.float64)  # ORT's mean of nothing is 0
         elif KIND == "l2":
             y = tl.sqrt(y)
         elif KIND == "log_sum":

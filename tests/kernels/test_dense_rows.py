@@ -51,7 +51,7 @@ def test_reduce_any_axes_of_a_view(device, axes, keepdims):
 
 
 def test_reducing_nothing_gives_the_identity(device):
-    identities = {"sum": 0, "l2": 0, "prod": 1, "max": -INF, "min": INF, "log_sum": -INF, "log_sum_exp": -INF}
+    identities = {"sum": 0, "mean": 0, "prod": 1, "max": -INF, "min": INF, "log_sum": -INF, "log_sum_exp": -INF}
     for kind, identity in identities.items():
         assert reduce(kind, torch.ones(2, 0, device=device), [1]).tolist() == [[identity]] * 2
     assert reduce("sum", torch.ones(2, 0, device=device), [0]).shape == (1, 0)

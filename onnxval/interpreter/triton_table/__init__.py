@@ -4,10 +4,12 @@ Importing this defines the kernels, so TRITON_INTERPRET must already be set wher
 """
 
 from onnxval.interpreter.table import Table
+from onnxval.interpreter.triton_table.elementwise import ELEMENTWISE
 from onnxval.interpreter.triton_table.exact import EXACT
+from onnxval.interpreter.triton_table.layers import LAYERS
 
 _ALWAYS = (EXACT,)
-_DENSE = ()
+_DENSE = (ELEMENTWISE, LAYERS)
 
 
 def triton_operators(all_kernels: bool) -> Table:

@@ -39,6 +39,7 @@ def grid_sample_16(x: Tensor, grid: Tensor, *, mode: str = "bilinear", **attribu
 @EXACT.operator("Resize", since=10, host=(1,), types=_resizable)
 def resize_10(x: Tensor, scales: Tensor | list[float], *, mode: str = "nearest") -> Tensor:
     """ORT rounds to the nearest pixel downwards on an axis that grows, and upwards on one that shrinks."""
+    mode = mode.removeprefix("bi")
     factors = scales.tolist() if isinstance(scales, Tensor) else scales
     grows, shrinks = any(factor > 1 for factor in factors), any(factor < 1 for factor in factors)
     require(mode != "nearest" or not (grows and shrinks), "nearest Resize-10 that both grows and shrinks")
