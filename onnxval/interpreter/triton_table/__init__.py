@@ -4,11 +4,12 @@ Importing this defines the kernels, so TRITON_INTERPRET must already be set wher
 """
 
 from onnxval.interpreter.table import Table
+from onnxval.interpreter.triton_table.custom import CUSTOM
 from onnxval.interpreter.triton_table.elementwise import ELEMENTWISE
 from onnxval.interpreter.triton_table.exact import EXACT
 from onnxval.interpreter.triton_table.layers import LAYERS
 
-_ALWAYS = (EXACT,)
+_ALWAYS = (EXACT, CUSTOM)
 _DENSE = (ELEMENTWISE, LAYERS)
 
 
