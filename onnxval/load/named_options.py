@@ -11,6 +11,8 @@ from onnxval.errors import InputError
 
 T = TypeVar("T")
 NamedOption: TypeAlias = Mapping[str, Any] | Iterable[str] | str | None
+# After a whole value, and before either a name or a default; or after a number and before the next, bare one.
+_BOUNDARY = re.compile(r"(\]|(?:^|:)[-+\d.eEx×]+)[,\s]+(?=[^\s,:\[\]]+:|\[)|(:[-+\d.eE]+)\s+(?=[\d.])")
 
 
 def parse_named(given: NamedOption, convert: Callable[[Any], T], option: str, example: str) -> dict[str, T]:
@@ -45,8 +47,7 @@ def parse_ranges(given: NamedOption | tuple[float, float]) -> dict[str, tuple[fl
 
 def _items(text: str) -> list[str]:
     """One argument may hold several items: `a:[1,3] b:[2]`, or trtexec's `a:1x3,b:2`."""
-    finished_value = r"(\]|:[-+\d.eEx×]+)"
-    return re.sub(finished_value + r"[,\s]+(?=[^\s,:\[\]]+:|\[)", "\\1\0", text).split("\0")
+    return _BOUNDARY.sub("\\1\\2\0", text).split("\0")
 
 
 def _words(value: Any) -> list[Any]:

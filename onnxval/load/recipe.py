@@ -61,7 +61,9 @@ def parse_recipe(text: str) -> Recipe:
 def _setting(key: str, text: str) -> Any:
     if key in _CHOICES:
         return _CHOICES[key][_CHOICES[key].index(text)]
-    words = re.split(r"[,x×\s]+", text.strip("[]() "))
+    # Two slashes separate three channels; one makes a fraction.
+    separators = r"[,x×/\s]+" if text.count("/") == 2 else r"[,x×\s]+"
+    words = re.split(separators, text.strip("[]() "))
     if key == "size":
         height, width = map(int, words * 2 if len(words) == 1 else words)
         if min(height, width) < 1:

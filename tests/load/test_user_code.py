@@ -1,0 +1,22 @@
+import pytest
+
+from onnxval.errors import InputError
+from onnxval.load.user_code import load_function
+
+
+def test_function_imports_its_neighbour_and_sees_edits(tmp_path):
+    (tmp_path / "neighbour_of_user_code.py").write_text("BASE = 10")
+    for number in (1, 2):
+        (tmp_path / "a b.py").write_text(f"from neighbour_of_user_code import BASE\ndef f(): return BASE + {number}")
+        assert load_function(f"{tmp_path}/a b.py:f")() == 10 + number
+    assert load_function(tmp_path / "a b.py", default="f")() == 12
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("x = 1\n1 / 0", "line 2: ZeroDivisionError"), ("\n\ndef (", "line 3: SyntaxError"), ("f = 1", "no function")],
+)
+def test_failures_name_the_line(tmp_path, source, message):
+    (tmp_path / "code.py").write_text(source)
+    with pytest.raises(InputError, match=message):
+        load_function(f"{tmp_path}/code.py:f")
