@@ -102,6 +102,8 @@ class Detection:
     score: float | None = None
     label: int | None = None
     image: int = 0
+    # Its index among the boxes that it was chosen from (for a map, a pixel's flat index), where that is known.
+    anchor: int | None = None
 
 
 @dataclass
@@ -125,6 +127,8 @@ class DetectionReport:
 
     format: str
     assumed: str
+    # What the counts count: "detection", "pixel" or "top-1 class".
+    unit: str = "detection"
     matched: int = 0
     dropped: int = 0
     added: int = 0

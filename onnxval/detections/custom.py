@@ -1,0 +1,91 @@
+"""A user's own function from a model's outputs to its detections."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxval.decisions.margins import widen
+from onnxval.detections.evidence import Evidence
+from onnxval.detections.rows import Format, Misfit, Rows, corners
+from onnxval.errors import InputError
+from onnxval.load.model import Value
+from onnxval.load.user_code import describe_failure, load_function
+
+_FIELDS = ("boxes", "scores", "labels", "masks")
+
+
+class _Lent(Mapping[str, Value]):
+    """Copies of the outputs, which the function may change, and a record of those that it took."""
+
+    def __init__(self, values: Mapping[str, Value]):
+        self._values = values
+        self.taken: dict[str, Value] = {}
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.taken:
+            value = self._values[name]
+            self.taken[name] = value.copy() if isinstance(value, np.ndarray) else value
+        return self.taken[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+class Custom(Format):
+    name = "function"
+
+    def __init__(self, spec: str, evidence: Evidence):
+        self._spec = spec
+        self._function = load_function(spec)
+        self._wants_inputs = "inputs" in inspect.signature(self._function).parameters
+        self.assumed = f"{spec} reads the detections"
+        lent = _Lent(evidence.outputs)
+        try:
+            self._call(evidence.inputs, lent)
+        except Misfit as misfit:
+            raise InputError(f"--detections: {misfit}") from misfit
+        self.outputs = list(lent.taken)
+
+    def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
+        return self._call(inputs, _Lent(outputs))
+
+    def _call(self, inputs: Mapping[str, Value], outputs: _Lent) -> list[Rows]:
+        try:
+            result = self._function(outputs, inputs=_Lent(inputs)) if self._wants_inputs else self._function(outputs)
+        except Exception as error:
+            raise Misfit(describe_failure(error, self._spec.rpartition(":")[0])) from error
+        is_batch = isinstance(result, list) and all(isinstance(item, Mapping | tuple) for item in result) and result
+        try:
+            return [_rows(image) for image in (result if is_batch else [result])]
+        except (KeyError, TypeError, ValueError) as error:
+            raise Misfit(
+                f"{self._spec} must return a dict of boxes [N, 4] and, if it has them, scores, labels and masks; "
+                f"or an array [N, 6]; or a list of such dicts, one for each image ({error})"
+            ) from error
+
+
+def _rows(result: Any) -> Rows:
+    if isinstance(result, tuple):
+        result = dict(zip(_FIELDS, result, strict=False))
+    elif not isinstance(result, Mapping):
+        table = np.asarray(result)
+        table = table.reshape(len(table), 6)
+        result = {"boxes": table[:, :4], "scores": table[:, 4], "labels": table[:, 5]}
+    boxes = np.asarray(result["boxes"])
+    boxes = boxes.reshape(len(boxes), 4)
+    scores, labels = (
+        None if result.get(field) is None else widen(np.asarray(result[field])).reshape(len(boxes))
+        for field in ("scores", "labels")
+    )
+    masks = None if result.get("masks") is None else np.asarray(result["masks"])
+    if masks is not None and len(masks) != len(boxes):
+        raise ValueError(f"{len(masks)} masks for {len(boxes)} boxes")
+    columns = {"detections (boxes)": widen(boxes)} | ({} if scores is None else {"detections (scores)": scores})
+    return Rows(corners(boxes, "xyxy"), scores, labels, masks=masks, columns=columns, box_type=boxes.dtype)

@@ -1,0 +1,93 @@
+"""NonMaxSuppression's own result as the model's output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxval.decisions.margins import widen
+from onnxval.detections.evidence import Evidence, source, suppression_indices
+from onnxval.detections.lists import by_image
+from onnxval.detections.rows import ORDERS, Format, Misfit, Rows, corners, numbers
+from onnxval.load.model import Value
+
+
+@dataclass
+class Indices(Format):
+    output: str
+    # Whether the rows are (image, class, box), or box indices alone.
+    whole: bool
+    # What the indices point into, where that is an input or an output of the model.
+    boxes: str | None
+    scores: str | None
+    order: str
+    outputs: list[str]
+
+    name = "nms"
+
+    def __post_init__(self) -> None:
+        self.assumed = f"{self.output!r} holds NonMaxSuppression's indices"
+        if self.boxes:
+            self.assumed += f" into {self.boxes!r}, as {ORDERS[self.order]}"
+
+    def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
+        selected = numbers(outputs, self.output)
+        if self.whole and selected.shape[-1:] != (3,):
+            raise Misfit(f"{self.output!r} has shape {list(selected.shape)}")
+        table = selected.reshape(-1, 3 if self.whole else 1).astype(np.int64)
+        table = table[(table >= 0).all(axis=1)]
+        anchors = table[:, -1]
+        images, labels = table.T[:2] if self.whole else np.zeros((2, len(table)), np.int64)
+        rows = Rows(None, labels=labels if self.whole else None, anchors=anchors)
+        tensors = {**inputs, **outputs}
+        try:
+            if self.boxes:
+                boxes = numbers(tensors, self.boxes)
+                boxes = boxes.reshape(-1, *boxes.shape[-2:])[images, anchors] if len(table) else np.empty((0, 4))
+                rows = replace(rows, boxes=corners(boxes, self.order), box_type=boxes.dtype)
+                rows.columns[self.boxes] = boxes
+            if self.scores:
+                scores = numbers(tensors, self.scores)
+                scores = scores[(None,) * (3 - scores.ndim)][images, labels, anchors]
+                rows = replace(rows, scores=widen(scores), score_type=scores.dtype)
+                rows.columns[self.scores] = scores
+        except IndexError as error:
+            raise Misfit(f"{self.output!r} points outside the boxes") from error
+        rows = replace(rows, columns={name: column for name, column in rows.columns.items() if name in self.outputs})
+        return by_image(rows, images, np.ones(len(rows), bool))
+
+
+def recognise(evidence: Evidence) -> Format | None:
+    for name, array in evidence.tensors("output").items():
+        node, column = suppression_indices(evidence.value(name)) or (None, None)
+        whole = column is None and array.shape[-1:] == (3,)
+        if not (node and (whole or column == 2)) and not (evidence.asked and "int" in array.dtype.name):
+            continue
+        boxes, scores = (evidence.roles.get(role) for role in ("boxes", "scores"))
+        order = "yxyx"
+        if node is not None:
+            visible = _visible(evidence)
+            boxes, scores = (
+                given or (visible.get(source(value, {"Identity", "Cast", "Unsqueeze"})) if value else None)
+                for given, value in zip((boxes, scores), node.inputs, strict=False)
+            )
+            order = "cxcywh" if node.attributes.get_int("center_point_box", 0) else order
+        if not whole and not _is_one_list(evidence, scores):
+            boxes = scores = None
+        accounted = [name, *(other for other in (boxes, scores) if other and other in evidence.outputs)]
+        return Indices(name, whole, boxes, scores, evidence.roles.get("order", order), accounted)
+    return None
+
+
+def _visible(evidence: Evidence) -> dict[object, str]:
+    """The name under which each tensor can be seen from outside the graph."""
+    values = [*(v for v in evidence.model.graph.inputs if v.name in evidence.inputs), *evidence.model.graph.outputs]
+    return {source(value, {"Identity", "Cast", "Unsqueeze"}): value.name or "" for value in values}
+
+
+def _is_one_list(evidence: Evidence, scores: str | None) -> bool:
+    """Box indices alone say which box only if there is one image and one class."""
+    array = {**evidence.inputs, **evidence.outputs}.get(scores or "")
+    return array is not None and array.size == array.shape[-1]

@@ -1,0 +1,258 @@
+"""Finished detections in separate outputs: boxes, scores, labels and masks, as torchvision and TensorFlow give them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxval.decisions.margins import Array, is_float, widen
+from onnxval.detections.evidence import (
+    BOX_NAME,
+    LABEL_NAME,
+    SCORE_NAME,
+    Evidence,
+    ancestors,
+    are_corners,
+    are_scores,
+    are_whole,
+    named,
+    source,
+    suppression_indices,
+)
+from onnxval.detections.rows import ORDERS, Format, Misfit, Rows, corners, numbers
+from onnxval.load.model import Value
+
+DEFAULT_SCORE_THRESHOLD = 0.25
+DEFAULT_IOU_THRESHOLD = 0.45
+# An unfiltered list this long is a fixed top-k, mostly background; a far longer one holds every anchor.
+FIXED_LIST_ROWS = 100
+_ALL_ANCHORS_ROWS = 1001
+_FEWEST_TELLING_ROWS = 3
+
+
+@dataclass
+class Lists(Format):
+    boxes: str
+    order: str
+    # The other outputs by role: scores, labels, masks, count, indices, anchors, images.
+    roles: dict[str, str]
+    # Further outputs with a row for each detection, such as keypoints.
+    extras: list[str]
+
+    name = "boxes"
+
+    def __post_init__(self) -> None:
+        self.outputs = list(dict.fromkeys([self.boxes, *self.roles.values(), *self.extras]))
+        others = "".join(f", {role} {name!r}" for role, name in self.roles.items())
+        self.assumed = f"boxes {self.boxes!r} as {ORDERS[self.order]}{others}"
+
+    def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
+        boxes = numbers(outputs, self.boxes)
+        if boxes.ndim not in (2, 3) or boxes.shape[-1] not in (4, 5):
+            raise Misfit(f"{self.boxes!r} has shape {list(boxes.shape)}")
+        lead = boxes.shape[:-1]
+        boxes = boxes.reshape(-1, boxes.shape[-1])
+        parts = {role: _flat(outputs, name, lead) for role, name in self.roles.items() if role != "count"}
+        columns = {self.boxes: boxes[:, :4]} | {name: _flat(outputs, name, lead) for name in self.extras}
+        if boxes.shape[1] == 5:
+            parts["scores"] = columns[f"{self.boxes} (scores)"] = boxes[:, 4]
+        elif "scores" in parts:
+            columns[self.roles["scores"]] = parts["scores"]
+        if "indices" in parts:
+            parts = dict(zip(("images", "labels", "anchors"), parts["indices"].T, strict=True)) | parts
+        scores, labels, anchors, images = (
+            _vector(parts, role, len(boxes)) for role in ("scores", "labels", "anchors", "images")
+        )
+        rows = Rows(corners(boxes[:, :4], self.order), scores, labels, anchors, parts.get("masks"), columns=columns)
+        rows = replace(rows, box_type=boxes.dtype, score_type=parts.get("scores", boxes).dtype)
+        batch = lead[0] if len(lead) == 2 else 1
+        real = ~is_padding(rows)
+        if "count" in self.roles:
+            counts = numbers(outputs, self.roles["count"])
+            if counts.size != batch:
+                raise Misfit(f"{self.roles['count']!r} has shape {list(counts.shape)}")
+            real &= (np.arange(lead[-1]) < counts.reshape(-1, 1)).ravel()
+        if images is None or batch > 1:
+            images = np.repeat(np.arange(batch), lead[-1])
+        return by_image(rows, images, real, batch)
+
+
+@dataclass
+class Batch(Format):
+    """torchvision exports a batch as one group of outputs for each image."""
+
+    images: list[Lists]
+
+    name = "boxes"
+
+    def __post_init__(self) -> None:
+        self.outputs = [name for image in self.images for name in image.outputs]
+        self.assumed = f"{self.images[0].assumed}, and the same for {len(self.images) - 1} more images"
+
+    def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
+        found = [rows for image in self.images for rows in image.read(inputs, outputs)]
+        if len({len(rows.columns) for rows in found}) > 1:
+            raise Misfit("the images have different outputs")
+        return [replace(r, columns=dict(zip(found[0].columns, r.columns.values(), strict=True))) for r in found]
+
+
+def recognise(evidence: Evidence) -> Format | None:
+    names = list(evidence.outputs)
+    count = sum(_is_box_shaped(array) for array in evidence.floats().values())
+    if count > 1 and len(names) >= 2 * count and len(names) % count == 0 and not evidence.roles:
+        size = len(names) // count
+        groups = [{name: evidence.outputs[name] for name in names[at : at + size]} for at in range(0, len(names), size)]
+        images = [_recognise_one(replace(evidence, outputs=group)) for group in groups]
+        found = [image for image in images if image and image.score_threshold is None]
+        if len(found) == count and len({tuple(image.roles) for image in found}) == 1:
+            return Batch(found)
+    return _recognise_one(evidence)
+
+
+def is_padding(rows: Rows) -> Array:
+    """Rows that only fill a list up to its fixed length: no score, and all four edges alike."""
+    assert rows.boxes is not None
+    empty = (rows.boxes == rows.boxes[:, :1]).all(axis=1) & (rows.boxes[:, 0] <= 0)
+    return empty if rows.scores is None else empty & (rows.scores <= 0)
+
+
+def by_image(rows: Rows, images: Array, real: Array, batch: int = 1) -> list[Rows]:
+    if not (np.isin(images[real], np.arange(4096))).all():
+        raise Misfit("an image index is not a small whole number")
+    count = max(batch, int(images[real].max(initial=0)) + 1)
+    return [rows.take(np.flatnonzero(real & (images == image))) for image in range(count)]
+
+
+def leave_cuts_outside(found: Format, evidence: Evidence, name: str, rows: int) -> None:
+    """Give a list that the graph has not filtered the cuts that its caller would apply."""
+    if not evidence.is_filtered(name) and rows >= FIXED_LIST_ROWS:
+        found.score_threshold = DEFAULT_SCORE_THRESHOLD
+        if not evidence.selectors(name) and rows >= _ALL_ANCHORS_ROWS:
+            found.iou_threshold, found.positional = DEFAULT_IOU_THRESHOLD, True
+
+
+def box_order(evidence: Evidence, name: str, boxes: Array) -> str:
+    """The order changes where a box is shown, never whether it matches."""
+    if "order" in evidence.roles:
+        return evidence.roles["order"]
+    suppression = _suppression_of(evidence, name)
+    if not are_corners(boxes) or (suppression and suppression.attributes.get_int("center_point_box", 0)):
+        return "cxcywh"
+    nearby = [name, *(node.outputs[0].name or "" for node in itertools.islice(ancestors(evidence.value(name)), 12))]
+    for order in ("xyxy", "yxyx"):
+        if any(named(text, order) for text in nearby):
+            return order
+    # TensorFlow's name; and the order that ONNX gives for NonMaxSuppression, which torchvision's exporter ignores.
+    return "yxyx" if named(name, "detection_boxes") or suppression else "xyxy"
+
+
+def _suppression_of(evidence: Evidence, name: str) -> ir.Node | None:
+    """The NonMaxSuppression whose own box input the output is gathered from."""
+    maker = evidence.maker(name)
+    if maker is None or not maker.op_type.startswith("Gather") or maker.inputs[0] is None:
+        return None
+    table = source(maker.inputs[0], {"Squeeze", "Reshape", "Identity"})
+    nodes = (node for node in evidence.selectors(name) if node.op_type == "NonMaxSuppression")
+    return next((node for node in nodes if node.inputs[0] in (table, maker.inputs[0])), None)
+
+
+def _recognise_one(evidence: Evidence) -> Lists | None:
+    shaped = {name: array for name, array in evidence.tensors("boxes").items() if _is_box_shaped(array)}
+    ranked = sorted(shaped, key=lambda name: (not named(name, "box|det"), -len(evidence.selectors(name))))
+    for name in ranked:
+        boxes = widen(shaped[name])
+        roles, extras = _companions(evidence, name, boxes)
+        if evidence.asked or _bears_out(evidence, name, boxes, roles):
+            found = Lists(name, box_order(evidence, name, boxes[..., :4]), roles, extras)
+            if "scores" in roles or boxes.shape[-1] == 5:
+                leave_cuts_outside(found, evidence, name, boxes.shape[-2])
+            return found
+    return None
+
+
+def _bears_out(evidence: Evidence, name: str, boxes: Array, roles: dict[str, str]) -> bool:
+    scores = boxes[..., 4] if boxes.shape[-1] == 5 else None
+    if scores is None and "scores" in roles:
+        scores = widen(evidence.outputs[roles["scores"]])
+    ordered = are_corners(boxes[..., :4])
+    if evidence.follows(name, "NonMaxSuppression"):
+        gathered = evidence.made_by(name, "Gather", "GatherND", "GatherElements", "Compress")
+        return named(name, BOX_NAME) or bool(_suppression_of(evidence, name)) or (ordered and (gathered or bool(roles)))
+    if scores is None or not are_scores(scores):
+        return False
+    if named(name, BOX_NAME):
+        return ordered or bool((boxes[..., 2:4] >= 0).all())
+    return ordered and "labels" in roles and scores.size >= _FEWEST_TELLING_ROWS
+
+
+def _companions(evidence: Evidence, boxes_name: str, boxes: Array) -> tuple[dict[str, str], list[str]]:
+    """The role of each output that has a row for every box, and those that have rows but no known role."""
+    lead = boxes.shape[:-1]
+    roles = {role: evidence.roles[role] for role in ("scores", "labels", "masks", "count") if role in evidence.roles}
+    extras = []
+    selectors = evidence.selectors(boxes_name)
+    others = {name: array for name, array in evidence.tensors().items() if name != boxes_name}
+    for name in sorted(others, key=lambda name: not named(name, f"{SCORE_NAME}|{LABEL_NAME}")):
+        array, rest = others[name], _row_shape(others[name].shape, lead)
+        if named(name, "(^|_)(num|count|valid)") and array.size == (lead[0] if len(lead) == 2 else 1):
+            roles.setdefault("count", name)
+        elif rest is not None and evidence.selectors(name) >= selectors:
+            role = _role(evidence, name, array, rest, taken={*roles, *(["scores"] if boxes.shape[-1] == 5 else [])})
+            if role and role not in roles:
+                roles[role] = name
+            elif selectors:
+                extras.append(name)
+    return roles, extras
+
+
+def _role(evidence: Evidence, name: str, array: Array, rest: tuple[int, ...], taken: set[str]) -> str | None:
+    indices = suppression_indices(evidence.value(name))
+    if indices and (indices[1] is not None or rest == (3,)):
+        return {None: "indices", 0: "images", 1: "labels", 2: "anchors"}[indices[1]]
+    if math.prod(rest) != 1:
+        is_mask = len(rest) >= 2 and (named(name, "mask") or (min(rest[-2:]) >= 14 and are_scores(widen(array))))
+        return "masks" if is_mask else None
+    if named(name, "batch|image"):
+        return "images"
+    if named(name, "ind(ex|ices)|idx|keep") and not named(name, LABEL_NAME):
+        return "anchors"
+    if not is_float(array):
+        return "labels" if array.dtype != bool else None
+    if named(name, SCORE_NAME):
+        return "scores"
+    if named(name, LABEL_NAME) or "scores" in taken:
+        return "labels" if are_whole(widen(array)) else None
+    return "scores" if are_scores(widen(array)) else "labels" if are_whole(widen(array)) else None
+
+
+def _is_box_shaped(array: Array) -> bool:
+    return array.ndim in (2, 3) and array.shape[-1] in (4, 5)
+
+
+def _row_shape(shape: tuple[int, ...], lead: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape of each detection's part of a tensor, if it has one."""
+    single = [lead[1:]] if lead[:-1] == (1,) else [(1, *lead), (1, 1, *lead)] if len(lead) == 1 else []
+    for start in ((*lead[:-1], 1, lead[-1]), lead, *single):
+        # With one detection, a leading axis of one may be its row, or not: only a last axis settles it.
+        if shape[: len(start)] == start and (start == lead or len(shape) == len(start) or lead[-1] != 1):
+            return shape[len(start) :]
+    return None
+
+
+def _flat(outputs: Mapping[str, Value], name: str, lead: tuple[int, ...]) -> Array:
+    array = numbers(outputs, name)
+    rest = _row_shape(array.shape, lead)
+    if rest is None:
+        raise Misfit(f"{name!r}, of shape {list(array.shape)}, has no row for each of {math.prod(lead)} boxes")
+    return array.reshape(math.prod(lead), *(size for size in rest if size != 1))
+
+
+def _vector(parts: dict[str, Array], role: str, count: int) -> Array | None:
+    if role in parts and parts[role].size != count:
+        raise Misfit(f"the {role} are not one number for each box")
+    return widen(parts[role]).reshape(count) if role in parts else None

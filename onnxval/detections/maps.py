@@ -1,0 +1,126 @@
+"""The pixels of a thresholded map as results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxval.decisions.comparisons import BINARY
+from onnxval.decisions.margins import Array, Site, coarsest, counted, element_at, is_float, noise_near, widen
+from onnxval.detections import wording
+from onnxval.detections.evidence import Evidence
+from onnxval.detections.outcome import Outcome, Values
+from onnxval.report import Change, ChangeKind, Detection, DetectionReport, Flip
+
+_DEFAULT_THRESHOLD = 0.5
+# Any large map has some pixel on a threshold. At a guessed one, this share of the marked pixels may change.
+_GUESSED_SHARE = 0.01
+_SMALLEST_SIDE = 4
+
+
+@dataclass
+class PixelMap:
+    output: str
+    # None where the graph has applied it.
+    threshold: float | None
+    tolerated_share: float = 0.0
+    # The map itself stays under the gate.
+    outputs: list[str] = field(default_factory=list)
+
+    @property
+    def assumed(self) -> str:
+        if self.threshold is None:
+            return f"{self.output!r} is a map of marked pixels"
+        tolerance = f"; up to {self.tolerated_share:.0%} of them may change" if self.tolerated_share else ""
+        return f"{self.output!r} is a map whose pixels above {self.threshold:g} are marked{tolerance}"
+
+    def compare(self, inputs: Values, reference_outputs: Values, candidate_outputs: Values) -> Outcome:
+        outcome = Outcome(DetectionReport("map", self.assumed, "pixel"))
+        first, second = reference_outputs.get(self.output), candidate_outputs.get(self.output)
+        if np.ndim(first) < 2 or np.shape(first) != np.shape(second) or not np.size(first):
+            return outcome
+        maps: tuple[Array, Array] = np.asarray(first), np.asarray(second)
+        marked = [side != 0 if self.threshold is None else widen(side) > self.threshold for side in maps]
+        lost, gained = marked[0] & ~marked[1], marked[1] & ~marked[0]
+        report = outcome.report
+        report.matched = int(np.count_nonzero(marked[0] & marked[1]))
+        report.reference, report.candidate = _extents(marked[0]), _extents(marked[1])
+        changed = int(np.count_nonzero(lost) + np.count_nonzero(gained))
+        if changed > self.tolerated_share * (report.matched + changed):
+            report.dropped, report.added = int(np.count_nonzero(lost)), int(np.count_nonzero(gained))
+            report.changes = self._changes("dropped", lost, maps) + self._changes("added", gained, maps)
+            flips = [change.decision for change in report.changes if change.decision]
+        else:
+            flips = [flip for at in np.flatnonzero(lost | gained)[:1] if (flip := self._flip(maps, at))]
+        outcome.flips = counted(flips, changed)
+        if self.threshold is not None and not changed:
+            outcome.near_flips = self._near_flips(maps, self.threshold)
+        return outcome
+
+    def _changes(self, kind: ChangeKind, pixels: Array, maps: tuple[Array, Array]) -> list[Change]:
+        changes = []
+        for extent in _extents(pixels):
+            assert extent.anchor is not None
+            count = np.count_nonzero(_images(pixels)[extent.image])
+            side = "reference" if kind == "dropped" else "candidate"
+            change = Change(kind, *((extent, None) if kind == "dropped" else (None, extent)))
+            change.description = f"{count} pixel{'s' * (count != 1)} in {wording.place(extent)} marked on {side} only"
+            change.decision = self._flip(maps, extent.anchor)
+            if change.decision:
+                change.decision.changed_results = True
+                change.description += f"; {change.decision.description}"
+            changes.append(change)
+        return changes
+
+    def _flip(self, maps: tuple[Array, Array], position: int, near: bool = False) -> Flip | None:
+        element = element_at(position, maps[0].shape)
+        values = float(maps[0][element]), float(maps[1][element])
+        if self.threshold is None or not np.isfinite(values).all():
+            return None
+        site = Site("threshold", "", coarsest(*maps))
+        subject = f"pixel {list(element)} is"
+        return site.crossing("score", element, subject, values, self.threshold, noun="threshold", near=near)
+
+    def _near_flips(self, maps: tuple[Array, Array], threshold: float) -> list[Flip]:
+        first, second = (widen(side).ravel() for side in maps)
+        if self.tolerated_share or np.array_equal(first, second):
+            return []
+        with np.errstate(all="ignore"):
+            margins = np.minimum(np.abs(first - threshold), np.abs(second - threshold))
+            close = np.flatnonzero(margins < noise_near(first, second, threshold))
+        flip = self._flip(maps, close[margins[close].argmin()], near=True) if len(close) else None
+        return counted([flip], len(close)) if flip else []
+
+
+def recognise(evidence: Evidence, threshold: float | None) -> PixelMap | None:
+    for name, array in evidence.tensors("output").items():
+        if array.ndim < 2 or not (evidence.asked or _is_image_shaped(array)):
+            continue
+        if evidence.made_by(name, *BINARY) or (evidence.asked and not is_float(array) and threshold is None):
+            return PixelMap(name, None)
+        if evidence.asked or (threshold is not None and is_float(array)):
+            return PixelMap(name, _DEFAULT_THRESHOLD if threshold is None else threshold)
+        is_plane = array.ndim == 4 and array.shape[1] == 1 and len(evidence.outputs) == 1
+        if is_plane and is_float(array) and evidence.made_by(name, "Sigmoid"):
+            return PixelMap(name, _DEFAULT_THRESHOLD, _GUESSED_SHARE)
+    return None
+
+
+def _is_image_shaped(array: Array) -> bool:
+    return array.ndim in (3, 4) and min(array.shape[-2:]) >= _SMALLEST_SIDE
+
+
+def _images(pixels: Array) -> Array:
+    return pixels.reshape(len(pixels) if pixels.ndim > 2 else 1, -1, *pixels.shape[-2:])
+
+
+def _extents(pixels: Array) -> list[Detection]:
+    """For each image that has marked pixels, the box around them; its anchor is the first of them."""
+    extents = []
+    for image, planes in enumerate(_images(pixels)):
+        rows, columns = np.flatnonzero(planes.any(axis=(0, 2))), np.flatnonzero(planes.any(axis=(0, 1)))
+        if len(rows):
+            box = float(columns[0]), float(rows[0]), float(columns[-1] + 1), float(rows[-1] + 1)
+            extents.append(Detection(box, image=image, anchor=image * planes.size + int(planes.argmax())))
+    return extents

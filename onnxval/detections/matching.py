@@ -1,0 +1,144 @@
+"""Pairing one side's detections with the other's."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from onnxval.decisions.boxes import iou
+from onnxval.decisions.margins import Array, is_float, widen
+from onnxval.detections.rows import Rows
+
+SAME_OBJECT_IOU = 0.5
+SAME_MASK_IOU = 0.9
+# A box has moved when an edge shifts by more than a pixel, but at least and at most these shares of its longer side.
+_SHIFT_SHARES = 0.005, 0.05
+_SAME_SCORE = 1e-3
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Rows of the reference and of the candidate that are the same object."""
+
+    reference: Array
+    candidate: Array
+
+
+def pair_up(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
+    """The assignment with the most unchanged detections and, after that, the most overlap."""
+    if reference.boxes is None or candidate.boxes is None:
+        return _pair_by_key(*(list(zip(_labels(r), r.anchors, strict=True)) for r in (reference, candidate)))  # type: ignore[arg-type]
+    if _alike_in_order(reference, candidate, pixel):
+        return Pairs(np.arange(len(reference)), np.arange(len(candidate)))
+    finite = reference.finite(), candidate.finite()
+    sound = np.flatnonzero(finite[0]), np.flatnonzero(finite[1])
+    broken = np.flatnonzero(~finite[0]), np.flatnonzero(~finite[1])
+    by_overlap = _assign(reference.take(sound[0]), candidate.take(sound[1]), pixel)
+    by_damage = _pair_by_key(_damage(reference.take(broken[0])), _damage(candidate.take(broken[1])))
+    first = np.concatenate([sound[0][by_overlap.reference], broken[0][by_damage.reference]])
+    second = np.concatenate([sound[1][by_overlap.candidate], broken[1][by_damage.candidate]])
+    order = np.argsort(first)
+    return Pairs(first[order], second[order])
+
+
+def shift(a: Array, b: Array) -> Array:
+    """How far the edge that moved most did, broadcast. Edges that are not finite do not count."""
+    largest = np.zeros((), a.dtype)
+    for edge in range(4):
+        largest = np.fmax(largest, np.abs(a[..., edge] - b[..., edge]))
+    return largest
+
+
+def allowed_shift(reference: Rows, candidate: Rows, pixel: float) -> Array:
+    """For each of the reference's boxes, the largest shift that is not a move."""
+    assert reference.boxes is not None
+    boxes = np.nan_to_num(reference.boxes, posinf=0, neginf=0)
+    side = (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
+    epsilon = max(
+        float(ml_dtypes.finfo(rows.box_type).eps) if "float" in rows.box_type.name else 0.0
+        for rows in (reference, candidate)
+    )
+    allowed = np.maximum(np.clip(pixel, *np.multiply.outer(_SHIFT_SHARES, side)), pixel / 100)
+    # A float16 output cannot hold a coordinate of 1,500 to better than a pixel.
+    return allowed + 2 * epsilon * np.abs(boxes).max(axis=1)
+
+
+def relabelled(reference: Rows, candidate: Rows) -> Array:
+    """For two sides row for row, whether the label differs."""
+    return _labels(reference) != _labels(candidate)
+
+
+def mask_overlap(reference: Array, candidate: Array) -> float:
+    """The IoU of two masks; 0 if their sizes differ, or if a pixel is not finite on one side only."""
+    if reference.shape != candidate.shape:
+        return 0.0
+    level = 0.0
+    if is_float(reference):
+        reference, candidate = widen(reference), widen(candidate)
+        if not np.array_equal(np.isfinite(reference), np.isfinite(candidate)):
+            return 0.0
+        level = 0.0 if (reference < 0).any() else 0.5
+    first, second = reference > level, candidate > level
+    union = np.count_nonzero(first | second)
+    return np.count_nonzero(first & second) / union if union else 1.0
+
+
+def _labels(rows: Rows) -> Array:
+    return np.zeros(len(rows)) if rows.labels is None else np.nan_to_num(rows.labels, nan=-np.inf)
+
+
+def _scores(rows: Rows) -> Array:
+    return np.zeros(len(rows), np.float32) if rows.scores is None else rows.scores
+
+
+def _alike_in_order(reference: Rows, candidate: Rows, pixel: float) -> bool:
+    """The usual case, which needs no assignment."""
+    assert reference.boxes is not None and candidate.boxes is not None
+    return (
+        len(reference) == len(candidate)
+        and bool(reference.finite().all() and candidate.finite().all())
+        and not relabelled(reference, candidate).any()
+        and bool((shift(reference.boxes, candidate.boxes) <= allowed_shift(reference, candidate, pixel)).all())
+        and bool((np.abs(_scores(reference) - _scores(candidate)) <= _SAME_SCORE).all())
+    )
+
+
+def _assign(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
+    assert reference.boxes is not None and candidate.boxes is not None
+    first, second = reference.boxes[:, None], candidate.boxes[None, :]
+    overlap = iou(first, second)
+    in_place = shift(first, second) <= allowed_shift(reference, candidate, pixel)[:, None]
+    possible = in_place | (overlap >= SAME_OBJECT_IOU)
+    if (possible.sum(axis=0) <= 1).all() and (possible.sum(axis=1) <= 1).all():
+        return Pairs(*np.nonzero(possible))
+
+    from scipy.optimize import linear_sum_assignment
+
+    same_label = _labels(reference)[:, None] == _labels(candidate)[None, :]
+    score_gap = np.minimum(np.abs(_scores(reference)[:, None] - _scores(candidate)[None, :]), 1)
+    # One unchanged pair outweighs the two changed pairs that breaking it up could make.
+    weights = overlap.astype(np.float64) + same_label + 8.0 * (in_place & same_label) + 0.25 * (1 - score_gap)
+    if reference.anchors is not None and candidate.anchors is not None:
+        weights += 0.5 * (reference.anchors[:, None] == candidate.anchors[None, :])
+    rows, columns = linear_sum_assignment(np.where(possible, weights, 0), maximize=True)
+    real = possible[rows, columns]
+    return Pairs(rows[real], columns[real])
+
+
+def _damage(rows: Rows) -> list[bytes]:
+    """Which of each row's numbers are NaN or infinite: such rows pair only with rows damaged alike."""
+    assert rows.boxes is not None
+    table = np.column_stack([rows.boxes, _scores(rows)])
+    kinds = np.isnan(table) + 2 * np.isposinf(table) + 3 * np.isneginf(table)
+    return [row.tobytes() for row in kinds]
+
+
+def _pair_by_key(reference: list[object] | list[bytes], candidate: list[object] | list[bytes]) -> Pairs:
+    waiting = defaultdict(list)
+    for row, key in reversed(list(enumerate(candidate))):
+        waiting[key].append(row)
+    pairs = [(row, waiting[key].pop()) for row, key in enumerate(reference) if waiting[key]]
+    return Pairs(*np.array(pairs, np.int64).reshape(-1, 2).T)

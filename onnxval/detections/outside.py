@@ -1,0 +1,121 @@
+"""The score cut and suppression that a model leaves to its caller, and their flips."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from onnxval.decisions.margins import Array, Site, coarsest
+from onnxval.decisions.selection import Cause, Contest, Selection
+from onnxval.detections.matching import pair_up
+from onnxval.detections.rows import Rows
+from onnxval.report import Flip
+
+# As in Ultralytics' YOLO. It also bounds the rows with a NaN score that are reported.
+MAX_DETECTIONS = 300
+
+
+@dataclass(frozen=True)
+class Cuts:
+    score: float | None
+    iou: float | None
+
+    def select(self, rows: Rows) -> Selection | None:
+        if rows.scores is None or rows.boxes is None or (self.score is None and self.iou is None):
+            return None
+        limit = None if self.iou is None else MAX_DETECTIONS
+        # A caller compares float32 scores with a float32 threshold.
+        score, iou = (None if cut is None else float(rows.scores.dtype.type(cut)) for cut in (self.score, self.iou))
+        return Selection(rows.boxes, rows.scores, np.empty(0, np.int64), score, iou, limit, rows.labels).run()
+
+
+def counting(rows: Rows, selection: Selection | None) -> Array:
+    """The rows that are results. A NaN score may stand for anything, so it counts."""
+    if selection is None:
+        return np.arange(len(rows))
+    return np.concatenate([selection.kept, np.flatnonzero(np.isnan(selection.scores))[:MAX_DETECTIONS]])
+
+
+@dataclass(frozen=True)
+class Outside:
+    """One image's rows on both sides, with what was selected from them."""
+
+    image: int
+    rows: tuple[Rows, Rows]
+    selections: tuple[Selection, Selection]
+    positional: bool
+    pixel: float
+
+    @cached_property
+    def _numbers(self) -> Array:
+        """For each row of the candidate, its number in the contest: the reference's row, or a new one."""
+        reference, candidate = self.rows
+        if self.positional and len(reference) == len(candidate):
+            return np.arange(len(candidate))
+        pairs = pair_up(reference, candidate, self.pixel)
+        numbers = np.full(len(candidate), -1)
+        numbers[pairs.candidate] = pairs.reference
+        numbers[numbers < 0] = len(reference) + np.arange(len(candidate) - len(pairs.candidate))
+        return numbers
+
+    @cached_property
+    def _contest(self) -> Contest:
+        first, second = self.selections
+        if not self.positional or len(first.scores) != len(second.scores):
+            size = max(len(first.scores), self._numbers.max(initial=-1) + 1)
+            first = _renumbered(first, np.arange(len(first.scores)), size)
+            second = _renumbered(second, self._numbers, size)
+        dtype = coarsest(*(np.empty(0, rows.score_type) for rows in self.rows))
+        return Contest(Site("", "", dtype), first, second, (self.image,))
+
+    def decision(self, reference_row: int | None, candidate_row: int | None) -> Flip | None:
+        """The flip that cost the one row its place or gave the other its own, or that changed its label."""
+        contest = self._contest
+        indices = [reference_row, None if candidate_row is None else int(self._numbers[candidate_row])]
+        for index in indices:
+            if index is not None and contest.reference.is_kept[index] != contest.candidate.is_kept[index]:
+                cause = contest.root_cause(index)
+                return self._flip(cause) if cause else None
+        return self._relabelling(reference_row) if reference_row is not None and indices[0] == indices[1] else None
+
+    def near_flips(self) -> list[Flip]:
+        return [flip for cause in self._contest.near_causes() if (flip := self._flip(cause, near=True))]
+
+    def _flip(self, cause: Cause, near: bool = False) -> Flip | None:
+        involved = [index for index in (cause.index, cause.rival) if index is not None]
+        sides = self._contest.reference, self._contest.candidate
+        # A row that is absent or broken on one side was not lost by a decision.
+        if not all(np.isfinite(s.scores[involved]).all() and np.isfinite(s.boxes[involved]).all() for s in sides):
+            return None
+        if cause.kind == "iou" and not near:
+            for flip in filter(None, map(self._relabelling, involved)):
+                return flip
+        flip = self._contest.flip(cause, near)
+        flip.node, flip.changed_results = "score cut" if cause.kind == "score" else "NMS", not near
+        return flip
+
+    def _relabelling(self, row: int) -> Flip | None:
+        first, second = self.rows
+        if first.class_scores is None or second.class_scores is None or first.labels is None or second.labels is None:
+            return None
+        was, now = first.labels[row], second.labels[row]
+        if was == now or first.class_scores.shape != second.class_scores.shape:
+            return None
+        own, rival = ((first.class_scores[row, label], second.class_scores[row, label]) for label in (was, now))
+        subject = f"classes {was} and {now} compete for box {row}:"
+        flip = self._contest.site.overtaking((self.image, row), subject, own, rival)
+        flip.node, flip.changed_results = "top-1", True
+        return flip
+
+
+def _renumbered(selection: Selection, numbers: Array, size: int) -> Selection:
+    def spread(values: Array) -> Array:
+        table = np.full((size, *values.shape[1:]), np.nan, np.result_type(values, np.float32))
+        table[numbers] = values
+        return table
+
+    labels = None if selection.labels is None else spread(selection.labels)
+    boxes, scores = spread(selection.boxes), spread(selection.scores)
+    return replace(selection, boxes=boxes, scores=scores, labels=labels, kept=numbers[selection.kept])

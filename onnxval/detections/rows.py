@@ -1,0 +1,113 @@
+"""The one form that every box format is read into."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from onnxval.decisions.boxes import from_centres, sorted_corners
+from onnxval.decisions.margins import Array, is_number, widen
+from onnxval.load.model import Value
+from onnxval.report import Detection
+
+ORDERS = {
+    "xyxy": "x1, y1, x2, y2",
+    "yxyx": "y1, x1, y2, x2",
+    "cxcywh": "centre x, centre y, width, height",
+    "xywh": "x, y, width, height",
+}
+
+
+class Misfit(Exception):
+    """The outputs do not have the shapes or types of the format."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One image's boxes (x1, y1, x2, y2 in the model's own units), before any cut outside the graph."""
+
+    boxes: Array | None
+    scores: Array | None = None
+    labels: Array | None = None
+    anchors: Array | None = None
+    masks: Array | None = None
+    # Each row's score for every class, where its label is the best of them.
+    class_scores: Array | None = None
+    # The model's own numbers, row for row, for the gate.
+    columns: dict[str, Array] = field(default_factory=dict)
+    box_type: np.dtype[Any] = field(default=np.dtype(np.float32))
+    score_type: np.dtype[Any] = field(default=np.dtype(np.float32))
+
+    def __len__(self) -> int:
+        return len(self.boxes if self.boxes is not None else self.anchors)  # type: ignore[arg-type]
+
+    def take(self, indices: Array) -> Rows:
+        arrays: dict[str, Any] = {name: a[indices] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        return replace(self, **arrays, columns={name: column[indices] for name, column in self.columns.items()})
+
+    def finite(self) -> Array:
+        marks = np.ones(len(self), bool) if self.boxes is None else np.isfinite(self.boxes).all(axis=1)
+        return marks if self.scores is None else marks & np.isfinite(self.scores)
+
+    def detection(self, row: int, image: int) -> Detection:
+        label = None if self.labels is None or not np.isfinite(self.labels[row]) else int(self.labels[row])
+        return Detection(
+            box=None if self.boxes is None else tuple(self.boxes[row].tolist()),
+            score=None if self.scores is None else float(self.scores[row]),
+            label=label,
+            image=image,
+            anchor=None if self.anchors is None else int(self.anchors[row]),
+        )
+
+
+class Format(ABC):
+    """How to read rows from a model's outputs, and what is left to do outside the graph."""
+
+    name: str
+    outputs: list[str]
+    assumed: str
+    score_threshold: float | None = None
+    iou_threshold: float | None = None
+    # Whether row i is the same anchor or query on both sides.
+    positional = False
+
+    @abstractmethod
+    def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
+        """The rows of each image of the batch. Raises Misfit."""
+
+
+def numbers(values: Mapping[str, Value], name: str) -> Array:
+    value = values.get(name)
+    if not isinstance(value, np.ndarray) or not (is_number(value) or value.dtype == bool):
+        raise Misfit(f"{name!r} is not a tensor of numbers")
+    return value
+
+
+def corners(boxes: Array, order: str) -> Array:
+    boxes = widen(boxes)
+    if order == "cxcywh":
+        boxes = from_centres(boxes)
+    elif order == "xywh":
+        boxes = np.concatenate([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], axis=-1)
+    elif order == "yxyx":
+        boxes = boxes[..., [1, 0, 3, 2]]
+    return sorted_corners(boxes)
+
+
+def best_class(class_scores: Array) -> tuple[Array, Array]:
+    """Each row's best score (NaN if it holds one) and its class."""
+    labels = class_scores.argmax(axis=-1)
+    return np.take_along_axis(class_scores, labels[..., None], axis=-1)[..., 0], labels
+
+
+def softmax(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def sigmoid(logits: Array) -> Array:
+    return 1 / (1 + np.exp(-logits))
