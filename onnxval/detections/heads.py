@@ -148,10 +148,9 @@ def _detr(
         shares = within(boxes[..., :2], -0.5, 1.5) and within(boxes[..., 2:], 0, 2)
         if evidence.is_filtered(boxes_name) or not shares or not (by_name or evidence.made_by(boxes_name, "Sigmoid")):
             return None
-        # Under a softmax most queries choose the last class, "no object". Under a sigmoid most logits are negative.
-        no_object = (logits.argmax(axis=-1) == logits.shape[-1] - 1).mean() > 0.5
-        positive = (logits.max(axis=-1) > 0).mean() > 0.5
-        name = "detr" if logits.shape[-1] > 1 and (positive or (no_object and logits.shape[-1] > 2)) else "rf-detr"
+        # Under a softmax every query favours some class, if only "no object". Under a sigmoid most favour none.
+        favoured = np.median(logits.max(axis=-1)) > -1 and logits.shape[-1] > 1
+        name = "detr" if favoured and (boxes_name, logits_name) != ("dets", "labels") else "rf-detr"
     order = evidence.roles.get("order", "cxcywh")
     if name == "detr":
         return Queries(name, boxes_name, logits_name, order, "softmax", background=logits.shape[-1] - 1)

@@ -214,7 +214,7 @@ def _role(evidence: Evidence, name: str, array: Array, rest: tuple[int, ...], ta
     indices = suppression_indices(evidence.value(name))
     if indices and (indices[1] is not None or rest == (3,)):
         return {None: "indices", 0: "images", 1: "labels", 2: "anchors"}[indices[1]]
-    if math.prod(rest) != 1:
+    if rest:
         is_mask = len(rest) >= 2 and (named(name, "mask") or (min(rest[-2:]) >= 14 and are_scores(widen(array))))
         return "masks" if is_mask else None
     if named(name, "batch|image"):
@@ -235,12 +235,11 @@ def _is_box_shaped(array: Array) -> bool:
 
 
 def _row_shape(shape: tuple[int, ...], lead: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The shape of each detection's part of a tensor, if it has one."""
+    """The shape of each detection's part of a tensor, without axes of length one; None if it has no such rows."""
     single = [lead[1:]] if lead[:-1] == (1,) else [(1, *lead), (1, 1, *lead)] if len(lead) == 1 else []
     for start in ((*lead[:-1], 1, lead[-1]), lead, *single):
-        # With one detection, a leading axis of one may be its row, or not: only a last axis settles it.
-        if shape[: len(start)] == start and (start == lead or len(shape) == len(start) or lead[-1] != 1):
-            return shape[len(start) :]
+        if shape[: len(start)] == start:
+            return tuple(size for size in shape[len(start) :] if size != 1)
     return None
 
 
@@ -249,7 +248,7 @@ def _flat(outputs: Mapping[str, Value], name: str, lead: tuple[int, ...]) -> Arr
     rest = _row_shape(array.shape, lead)
     if rest is None:
         raise Misfit(f"{name!r}, of shape {list(array.shape)}, has no row for each of {math.prod(lead)} boxes")
-    return array.reshape(math.prod(lead), *(size for size in rest if size != 1))
+    return array.reshape(math.prod(lead), *rest)
 
 
 def _vector(parts: dict[str, Array], role: str, count: int) -> Array | None:

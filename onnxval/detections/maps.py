@@ -62,7 +62,7 @@ class PixelMap:
         changes = []
         for extent in _extents(pixels):
             assert extent.anchor is not None
-            count = np.count_nonzero(_images(pixels)[extent.image])
+            count = int(np.count_nonzero(_images(pixels)[extent.image]))
             side = "reference" if kind == "dropped" else "candidate"
             change = Change(kind, *((extent, None) if kind == "dropped" else (None, extent)))
             change.description = f"{count} pixel{'s' * (count != 1)} in {wording.place(extent)} marked on {side} only"
