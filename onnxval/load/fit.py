@@ -97,7 +97,7 @@ def _fit(given: Any, value: ir.Value, declared: ir.TypeProtocol | None, notes: l
         return given
     array = _as_array(given)
     check_size("alone", array.nbytes)
-    if declared is not None and declared.dtype != ir.DataType.UNDEFINED:
+    if declared is not None and declared.dtype:
         dtype = declared.dtype.numpy()
         if isinstance(given, int | list | tuple) and family(dtype) == "float" and family(array.dtype) == "int":
             array = array.astype(np.float64)

@@ -104,7 +104,8 @@ def picture(arrays: Mapping[str, Value], recipe: Recipe | None = None) -> str | 
     if not images:
         return None
     planes = max(images, key=np.size)
-    pixels = np.nan_to_num(np.broadcast_to(planes, (3, *planes.shape[1:])).astype(np.float32), posinf=0, neginf=0)
+    pixels: NDArray[Any] = np.broadcast_to(planes, (3, *planes.shape[1:])).astype(np.float32)
+    pixels[~np.isfinite(pixels)] = 0
     if planes.dtype.kind not in "iu":
         if recipe is None:
             pixels = _visible(pixels)

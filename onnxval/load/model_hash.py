@@ -63,7 +63,7 @@ def _content(value: Any) -> Any:
 def _type(declared: ir.TypeProtocol | None) -> Any:
     if isinstance(declared, ir.SequenceType | ir.OptionalType):
         return ["sequence" if isinstance(declared, ir.SequenceType) else "optional", _type(declared.elem_type)]
-    return None if declared is None else int(declared.dtype)
+    return None if declared is None else int(declared.dtype or 0)
 
 
 def _chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:

@@ -82,7 +82,7 @@ def _from_polygraphy(source: Path, files: Sequence[Path], choice: str | None, mo
     def outputs(file: Path, index: int) -> Values:
         return {name: tensor(file, index, name) for name in dtypes}
 
-    samples = []
+    samples: list[RecordedSample] = []
     for file in files:
         runner, iterations = run(file)
         for index, iteration in enumerate(iterations):

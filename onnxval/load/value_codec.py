@@ -43,7 +43,7 @@ def _layout(value: Value, tensors: dict[str, NDArray[Any]]) -> Any:
         return {"scalar": _layout(np.array(value), tensors)}
     array = np.asarray(value, value.dtype if value.dtype.isnative else value.dtype.newbyteorder("="), order="C")
     if family(array.dtype) == "string":
-        texts = [item if isinstance(item, bytes) else item.encode(errors="surrogateescape") for item in array.flat]
+        texts = [item if isinstance(item, bytes) else str(item).encode(errors="surrogateescape") for item in array.flat]
         ends = np.cumsum([len(text) for text in texts], dtype=np.int64)
         return {"utf8": store(np.frombuffer(b"".join(texts), np.uint8)), "ends": store(ends), "shape": array.shape}
     if array.dtype.name in _PLAIN:

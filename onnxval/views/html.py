@@ -59,10 +59,8 @@ def _node_row(node: NodeReport) -> list[Any]:
     """The table's columns after the first, as text, and then the node's details."""
     accumulated = node.accumulated if node.accumulated and not node.accumulated.mismatch else None
     figures = [
-        node.own and node.own.allowance_used,
-        node.reference_own and node.reference_own.allowance_used,
-        accumulated and accumulated.relative_l2,
-        accumulated and accumulated.max_abs,
+        *(own.allowance_used if own else None for own in (node.own, node.reference_own)),
+        *((accumulated.relative_l2, accumulated.max_abs) if accumulated else (None, None)),
     ]
     texts = [visible(text) for text in (node.name, node.op_type, node.ran_on)]
     return [*texts, node.status, *map(number, figures), [visible(line) for line in _details(node)]]

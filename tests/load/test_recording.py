@@ -156,7 +156,8 @@ def test_hash_covers_external_data_but_not_its_place(model, tmp_path):
 
 
 def test_hash_covers_subgraphs():
-    text = """(bool c) => (string y) { y = If(c) <then_branch = a () => (string t) { t = Constant<value=string {"%s"}>() },
+    text = """(bool c) => (string y) { y = If(c) <
+        then_branch = a () => (string t) { t = Constant<value=string {"%s"}>() },
         else_branch = b () => (string e) { e = Constant<value_string="e">() }> }"""
     hashes = [model_hash(load_model(parse(text % word))) for word in ("one", "one", "two")]
     assert hashes[0] == hashes[1] != hashes[2]

@@ -2,7 +2,10 @@ import base64
 import hashlib
 import json
 import math
+import os
 import re
+import shutil
+import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
@@ -123,3 +126,17 @@ def test_close_values_get_enough_digits():
     assert distinct(0.25, 0.250001, 0.25, None) == ["0.25", "0.250001", "0.25", ""]
     assert distinct(223.0, 223.00002) == ["223", "223.00002"]
     assert distinct(20000.0, 20000.002, math.nan) == ["20000", "20000.002", "nan"]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_browser_draws_the_table(tmp_path):
+    comparison = full(MARKUP)
+    comparison.nodes += [node(f"n{index}") for index in range(99)]
+    (tmp_path / "page.html").write_text(Page(comparison).source, encoding="utf-8")
+    offline = ["quic", "background-networking", "component-update", "sync"]
+    flags = ["--headless", "--disable-gpu", "--no-first-run", *(f"--disable-{name}" for name in offline)]
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = ["chromium", *flags, f"--user-data-dir={tmp_path}/profile", "--dump-dom", tmp_path / "page.html"]
+    document = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
+    assert "1 to 25 of 100" in document
+    assert '<button class="name">&lt;/script&gt;&lt;img src=x' in document
