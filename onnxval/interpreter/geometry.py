@@ -120,7 +120,10 @@ def window(
     for axis, (length, stride, span) in enumerate(zip(lengths, base.strides, base.spans, strict=True)):
         begin, end = explicit[axis], explicit[axis + len(lengths)]
         if auto_pad.startswith("SAME"):
-            total = max((math.ceil(length / stride) - 1) * stride + span - length, 0)
+            total = (math.ceil(length / stride) - 1) * stride + span - length
+            # Given negative padding, some implementations shift the windows and others do not.
+            require(total >= -1, "SAME padding that leaves several elements over")
+            total = max(total, 0)
             begin = (total + (auto_pad == "SAME_LOWER")) // 2
             end = total - begin
         count = (length + begin + end - span + (stride - 1 if ceil_mode else 0)) // stride + 1

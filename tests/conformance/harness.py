@@ -91,7 +91,9 @@ def _generate(path):
             archive.writestr(case.name, case.model.SerializeToString())
             op_types = [node.op_type for node in case.model.graph.node]
             layout = store(case.data_sets, case.name)
-            index.append({"name": case.name, "op_types": op_types, "rtol": case.rtol, "atol": case.atol, "layout": layout})
+            index.append(
+                {"name": case.name, "op_types": op_types, "rtol": case.rtol, "atol": case.atol, "layout": layout}
+            )
         archive.writestr("index", json.dumps(index))
 
 
@@ -106,7 +108,9 @@ def run_case(case, layers, device="cpu"):
     interpreter = _WithoutFallback(model, device, layers)
     try:
         for (inputs, expected), (originals, _) in zip(case.data_sets(), case.data_sets(), strict=True):
-            results = interpreter.run({value.name: given for value, given in zip(model.graph.inputs, inputs, strict=False)})
+            results = interpreter.run(
+                {value.name: given for value, given in zip(model.graph.inputs, inputs, strict=False)}
+            )
             _assert_close([results[spec.name] for spec in model.outputs], expected, case.rtol, case.atol)
             _assert_close(inputs, originals, 0, 0)
     except ProviderError as error:
@@ -132,4 +136,5 @@ def _assert_close(actual, expected, rtol, atol):
             return
         if expected.dtype.name == "bfloat16" and rtol:
             rtol = max(rtol, 2**-6)  # as ONNX's own runner does
-        np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol, atol)
+        with np.errstate(invalid="ignore"):  # widening a signalling NaN
+            np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol, atol)

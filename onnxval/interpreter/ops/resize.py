@@ -2,7 +2,8 @@
 
 Coordinates are float32, in ONNX Runtime's order of operations, whatever the data's type: their rounding moves a result
 more than a small fault would. As in ONNX Runtime, and unlike the specification, an axis with scale 1 ignores its crop,
-equal shapes give a copy, a crop does not change the output's size, and align_corners uses the whole output length.
+equal shapes give a copy (with antialias, equal lengths on one axis do), a crop does not change the output's size, and
+align_corners uses the whole output length.
 """
 
 from __future__ import annotations
@@ -199,7 +200,7 @@ def resize(
     for dim, axis in reversed(changed.items()):
         if mode == "nearest":
             x = _take(x, dim, nearest_indices(coordinates[dim], axis, nearest_mode).to(x.device))
-        else:
+        elif not antialias or axis.output != axis.length:
             shaping: dict[str, Any] = {"cubic_coeff_a": cubic_coeff_a, "exclude_outside": exclude_outside}
             x = apply_taps(x, dim, *filter_taps(coordinates[dim], axis, mode=mode, antialias=antialias, **shaping))
     if coordinate_transformation_mode == CROP:
