@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from onnxval_ops.launch import INTERPRETED, launching, tile
+from onnxval_ops.launch import INTERPRETED, cdiv, launching, tile
 
 TILE = (64, 64)  # channels × pixels
 WARPS = 8
@@ -38,7 +38,7 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
     images, channels, height, width = x.shape
     y = torch.empty_like(x, memory_format=torch.channels_last)
     pixel_block, channel_block = tile(height * width, channels, TILE[::-1])
-    programs = images * triton.cdiv(channels, channel_block) * triton.cdiv(height * width, pixel_block)
+    programs = images * cdiv(channels, channel_block) * cdiv(height * width, pixel_block)
     with launching(x):
         _transpose[(programs,)](x, y, channels, height * width, channel_block, pixel_block, num_warps=WARPS)
     return y

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from onnxval_ops.channels_last import for_sampling
-from onnxval_ops.launch import EXACT, check_choice, check_tensor, index_type, launching, output, span, tile
+from onnxval_ops.launch import EXACT, cdiv, check_choice, check_tensor, index_type, launching, output, span, tile
 
-TILE = (32, 64)  # points × channels
+TILE = (32, 32)  # points × channels
 WARPS = 4
 
 _FLOATS = (torch.float32, torch.float16)
@@ -141,7 +141,7 @@ def grid_sample(
     x = for_sampling(x, taps=images * points * _TAPS[mode] ** 2)
     point_block, channel_block = tile(points, channels, TILE)
     with launching(x):
-        _grid_sample[(images * triton.cdiv(channels, channel_block) * triton.cdiv(points, point_block),)](
+        _grid_sample[(images * cdiv(channels, channel_block) * cdiv(points, point_block),)](
             x,
             grid.contiguous(),
             y,

@@ -10,10 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from onnxval_ops.launch import EXACT, INTERPRETED, block_size, check_tensor, launching, output, tile
+from onnxval_ops.launch import EXACT, INTERPRETED, block_size, cdiv, check_tensor, launching, output, tile
 
 TILE = (1, 2048)  # planes × elements
 WARPS = 8
+UNROLL = 1
 # A longer plane is split among programs, which takes one launch for the sums and one for the result.
 WHOLE_PLANE = 1 << 18 if INTERPRETED else 1 << 14
 PART = 1 << 17 if INTERPRETED else 1 << 14
@@ -27,16 +28,23 @@ def _sum_rows(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sums(
-    row: tl.tensor, origin: tl.tensor, start: tl.tensor, end: tl.tensor, PLANES: tl.constexpr, BLOCK: tl.constexpr
+    row: tl.tensor,
+    origin: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    PLANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> tl.tuple:
     """Σd and Σd² over [start, end) of each plane, where d = x − origin."""
     total, squares = tl.zeros((PLANES, BLOCK), tl.float64), tl.zeros((PLANES, BLOCK), tl.float64)
     while start < end:
-        index = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)[None, :]
-        difference = tl.where(index < end, tl.load(row + index, mask=index < end).to(tl.float64) - origin, 0.0)
-        total += difference
-        squares += difference * difference
-        start += BLOCK
+        for _ in tl.static_range(UNROLL):
+            index = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)[None, :]
+            difference = tl.where(index < end, tl.load(row + index, mask=index < end).to(tl.float64) - origin, 0.0)
+            total += difference
+            squares += difference * difference
+            start += BLOCK
     return _sum_rows(total), _sum_rows(squares)
 
 
@@ -62,11 +70,12 @@ def _partial_sums(
     part: tl.tensor,
     PLANES: tl.constexpr,
     BLOCK: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     plane, start, end = _share(program, planes, length, parts, part, PLANES)
     row = x + plane * length
-    total, squares = _sums(row, tl.load(row).to(tl.float64), start, end, PLANES, BLOCK)
+    total, squares = _sums(row, tl.load(row).to(tl.float64), start, end, PLANES, BLOCK, UNROLL)
     pair = partials + (plane * parts + program % parts) * 2
     tl.store(pair, total)
     tl.store(pair + 1, squares)
@@ -87,6 +96,7 @@ def _normalize(
     part: tl.tensor,
     PLANES: tl.constexpr,
     BLOCK: tl.constexpr,
+    UNROLL: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
     # Backwards: what _partial_sums read last is still in L2.
@@ -95,7 +105,7 @@ def _normalize(
     row = x + plane * length
     origin = tl.load(row).to(tl.float64)
     if PARTS == 1:
-        total, squares = _sums(row, origin, start, end, PLANES, BLOCK)
+        total, squares = _sums(row, origin, start, end, PLANES, BLOCK, UNROLL)
     else:
         each = tl.arange(0, PARTS)[None, :]
         pairs = partials + (plane * parts + each) * 2
@@ -106,11 +116,11 @@ def _normalize(
     gain = tl.load(scale + plane % channels).to(tl.float64) / tl.sqrt(variance + tl.cast(epsilon, tl.float32))
     offset = tl.load(bias + plane % channels).to(tl.float64)
     while start < end:
-        index = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)[None, :]
+        index = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK * UNROLL)[None, :]
         values = tl.load(row + index, mask=index < end, eviction_policy="evict_first").to(tl.float64)
         result = ((values - origin) - shift) * gain + offset
         tl.store(y + plane * length + index, result.to(tl.float32), mask=index < end, cache_modifier=".cs")
-        start += BLOCK
+        start += BLOCK * UNROLL
 
 
 def instance_norm(
@@ -129,10 +139,10 @@ def instance_norm(
 
     x, planes, length = x.contiguous(), len(x) * channels, math.prod(x.shape[2:])
     plane_block, block = tile(planes, length, TILE)
-    part = max(WHOLE_PLANE if length <= WHOLE_PLANE else PART, triton.next_power_of_2(triton.cdiv(length, MAX_PARTS)))
-    parts = triton.cdiv(length, part)
-    programs = (triton.cdiv(planes, plane_block) * parts,)
-    share = (planes, length, parts, part, plane_block, block)
+    part = max(WHOLE_PLANE if length <= WHOLE_PLANE else PART, block_size(cdiv(length, MAX_PARTS), length))
+    parts = cdiv(length, part)
+    programs = (cdiv(planes, plane_block) * parts,)
+    share = (planes, length, parts, part, plane_block, block, block_size(cdiv(length, block), UNROLL))
     partials = x.new_empty((planes, parts, 2), dtype=torch.float64) if parts > 1 else None
     with launching(x):
         if parts > 1:

@@ -88,19 +88,24 @@ def output(
 
 def span(tensor: torch.Tensor) -> int:
     """How many elements lie from a tensor's first to its last, inclusive."""
-    if not tensor.numel():
-        return 0
+    if tensor.is_contiguous():  # as every empty tensor is
+        return tensor.numel()
     return 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    a_end, b_end = (tensor.data_ptr() + span(tensor) * tensor.element_size() for tensor in (a, b))
-    return max(a.data_ptr(), b.data_ptr()) < min(a_end, b_end)
+    a_start, b_start = a.data_ptr(), b.data_ptr()
+    return max(a_start, b_start) < min(a_start + span(a) * a.itemsize, b_start + span(b) * b.itemsize)
 
 
 def launching(tensor: torch.Tensor) -> AbstractContextManager:
     """Wraps a launch: selects the tensor's GPU, or keeps the interpreter's NumPy quiet about NaN and masked lanes."""
-    return np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(tensor.device)
+    return np.errstate(all="ignore") if INTERPRETED else torch.accelerator.device_index(tensor.get_device())
+
+
+def cdiv(length: int, block: int) -> int:
+    """Blocks needed to cover `length`. triton.cdiv costs microseconds, which count in a launch of fifty."""
+    return -(-length // block)
 
 
 def block_size(length: int, limit: int) -> int:

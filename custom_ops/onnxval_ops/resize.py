@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
 
 from onnxval_ops import resize_kernels
-from onnxval_ops.launch import EXACT, check_choice, check_tensor, index_type, launching, output, tile
+from onnxval_ops.launch import EXACT, cdiv, check_choice, check_tensor, index_type, launching, output, tile
 from onnxval_ops.resize_geometry import ASPECT_POLICIES, COORDINATE_MODES, Axis, resolve_axes
 from onnxval_ops.resize_taps import NEAREST_MODES, Taps, antialias_taps, cubic_taps, linear_taps, nearest_taps
 
 # Per kernel: planes × outputs of a program, and its warps.
-TILES = {"nearest": ((8, 512), 4), "linear": ((8, 128, 1), 4), "cubic": ((8, 128, 1), 4), "antialias": ((4, 128, 1), 4)}
+TILES = {"nearest": ((4, 512), 4), "linear": ((4, 512), 4), "cubic": ((4, 512), 4), "antialias": ((4, 128), 4)}
+# Where the inner axis allows 16-byte reads. With fewer outputs than threads, taps skip shared memory.
+VECTOR_TILE = ((32, 128), 8)
 
 Numbers = Sequence[float] | torch.Tensor | np.ndarray | None
 
@@ -35,6 +36,10 @@ class _Method:
     antialias: bool
     integer: bool
 
+    @property
+    def kernel(self) -> str:
+        return "antialias" if self.antialias and self.mode != "nearest" else self.mode
+
 
 @dataclass(frozen=True)
 class _Pass:
@@ -48,10 +53,9 @@ class _Pass:
 
     def run(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         planes, outputs = self.shape[0], math.prod(self.shape[2:])
-        on_gpu, warps = TILES[self.kernel]
+        on_gpu, warps = VECTOR_TILE if self.shape[4] % 16 == 0 else TILES[self.kernel]
         blocks = tile(planes, outputs, on_gpu)
-        programs = triton.cdiv(planes, blocks[0]) * triton.cdiv(outputs, blocks[1])
-        blocks += on_gpu[2:]
+        programs = cdiv(planes, blocks[0]) * cdiv(outputs, blocks[1])
         index = index_type(self.shape[1], 8 * outputs)  # a table has up to 8 rows
         with launching(x):
             getattr(resize_kernels, self.kernel)[(programs,)](
@@ -106,8 +110,9 @@ def resize(
     )
     (*earlier, last), extrapolated = _plan(geometry, method, x.device)
     x = x.contiguous()
+    rounds_each_pass = method.kernel == "nearest" or (integer and method.antialias)
     for step in earlier:
-        x = step.run(x, x.new_empty(step.resized, dtype=x.dtype if integer else torch.float32))
+        x = step.run(x, x.new_empty(step.resized, dtype=x.dtype if rounds_each_pass else torch.float32))
     last.run(x, y)
     for axis, indices in extrapolated.items():
         y.index_fill_(axis, indices, torch.tensor(extrapolation_value, dtype=torch.float32).to(y.dtype).item())
@@ -128,37 +133,51 @@ def _plan(
     geometry: tuple[Axis, ...], method: _Method, device: torch.device
 ) -> tuple[list[_Pass], dict[int, torch.Tensor]]:
     """The launches, and by axis the outputs that lie off the input."""
-    shape, passes = [axis.length for axis in geometry], []
+    shape, passes = tuple(axis.length for axis in geometry), list[_Pass]()
     for group in _groups(geometry, method):
         fixed_point = method.integer and (method.antialias or (len(geometry) == 4 and group == range(1, 3)))
         taps = [_taps(geometry[axis], method, fixed_point) for axis in group]
-        passes.append(_pass(shape, group, taps, method, device))
-        shape = list(passes[-1].resized)
+        options: dict[str, Any] = {}
+        if method.kernel == "linear":
+            options = {"ROW_TAPS": 2 ** (len(group) - 1)}
+        elif method.kernel == "antialias":
+            options = {"taps": len(taps[0].indices)}
+        elif method.kernel == "cubic":
+            # ORT divides the first axis's weights by their total, but the second axis's terms.
+            options = {"DIVIDE": method.exclude_outside and bool(passes)}
+            if not passes:
+                taps = [Taps(indices, weights / weights[4]) for indices, weights in taps]
+        passes.append(_pass(method.kernel, shape, group, taps, options, device))
+        shape = passes[-1].resized
     outside = {i: axis.off_the_input(method.coordinates) for i, axis in enumerate(geometry)}
     return passes, {i: torch.from_numpy(indices).to(device) for i, indices in outside.items() if indices.size}
 
 
 def _groups(geometry: Sequence[Axis], method: _Method) -> list[range]:
-    """The axes of each launch. An interpolation's are those that ORT takes, since an axis at scale 1 has taps too."""
-    rank = len(geometry)
+    """The axes of each launch, innermost first."""
     changed = [i for i, axis in enumerate(geometry) if axis.scale != 1 or axis.length != axis.resized]
-    if method.mode == "nearest":
+    if method.kernel == "nearest":
         pairs = []
         while changed:
             last = changed.pop()
             pairs.append(range(changed.pop() if last - 1 in changed else last, last + 1))
         return pairs
-    if method.antialias:
+    if method.kernel == "antialias":
         return [range(i, i + 1) for i in reversed(changed) if geometry[i].length != geometry[i].resized]
-    choices = [range(max(rank - 2, 0), rank)]
-    if rank == 4:
-        choices.append(range(1, 3))
-    if method.mode == "linear" and rank >= 3:
-        choices.insert(len(choices) if rank == 4 else 0, range(rank - 3, rank))
-    for group in choices:
-        if set(changed) <= set(group):
-            return [group]
-    raise NotImplementedError(f"{method.mode} resize does not cover axes {changed} of rank {rank}")
+    spatial = _spatial_axes(len(geometry), changed, method.mode)
+    if method.kernel == "cubic":
+        return [range(i, i + 1) for i in reversed(spatial or changed)]
+    if not spatial:
+        raise NotImplementedError(f"linear resize does not cover axes {changed} of rank {len(geometry)}")
+    return [spatial]
+
+
+def _spatial_axes(rank: int, changed: list[int], mode: str) -> range | None:
+    """The axes that ORT interpolates along. They matter even at scale 1, where a weight of 0 still meets infinity."""
+    image, volume = range(max(rank - 2, 0), rank), range(max(rank - 3, 0), rank)
+    usual = volume if mode == "linear" else image
+    choices = [image, range(1, 3), volume] if rank == 4 else [usual]
+    return next((axes for axes in choices if set(changed) <= set(axes)), None)
 
 
 def _taps(axis: Axis, method: _Method, fixed_point: bool) -> Taps:
@@ -173,34 +192,24 @@ def _taps(axis: Axis, method: _Method, fixed_point: bool) -> Taps:
     return cubic_taps(axis, coordinates, method.cubic_a, method.exclude_outside)
 
 
-def _pass(shape: list[int], group: range, taps: list[Taps], method: _Method, device: torch.device) -> _Pass:
+def _pass(
+    kernel: str, shape: tuple[int, ...], group: range, taps: list[Taps], options: dict[str, Any], device: torch.device
+) -> _Pass:
     before, within, after = shape[: group.start], shape[group.start : group.stop], shape[group.stop :]
-    resized = (*before, *(axis.indices.shape[1] for axis in taps), *after)
     *leading, columns = taps
     if len(leading) == 2:
         rows = _merge(*leading, height=within[1])
     else:
-        rows = leading[0] if leading else _taps(Axis(1, 1), method, fixed_point=False)
-    inner, input_plane = math.prod(after), math.prod(within + after)
-    offset_type = np.int32 if input_plane < 2**31 else np.int64
-    tables = (
-        (rows.indices * within[-1] * inner).astype(offset_type),
-        rows.weights,
-        (columns.indices * inner).astype(offset_type),
-        columns.weights,
-    )
-    kernel = "antialias" if method.antialias and method.mode != "nearest" else method.mode
-    options: dict[str, dict[str, Any]] = {
-        "linear": {"ROW_TAPS": len(rows.indices)},
-        "cubic": {"RENORMALIZE": method.exclude_outside},
-        "antialias": {"taps": len(columns.indices)},
-    }
+        rows = leading[0] if leading else Taps(np.zeros((1, 1), np.int64), np.ones((1, 1), np.float32))
+    input_plane = math.prod(within + after)
+    index = np.int32 if input_plane < 2**31 else np.int64
+    tables = (columns.indices.astype(index), columns.weights, (rows.indices * within[-1]).astype(index), rows.weights)
     return _Pass(
         kernel,
-        resized,
-        (math.prod(before), input_plane, rows.indices.shape[1], columns.indices.shape[1], inner),
+        (*before, *(axis.indices.shape[1] for axis in taps), *after),
+        (math.prod(before), input_plane, rows.indices.shape[1], columns.indices.shape[1], math.prod(after)),
         tuple(torch.from_numpy(np.ascontiguousarray(table)).to(device) for table in tables),
-        options.get(kernel, {}),
+        options,
     )
 
 

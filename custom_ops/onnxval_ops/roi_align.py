@@ -12,6 +12,7 @@ import triton.language as tl
 from onnxval_ops.channels_last import for_sampling
 from onnxval_ops.launch import (
     EXACT,
+    cdiv,
     check_choice,
     check_indices,
     check_tensor,
@@ -23,7 +24,8 @@ from onnxval_ops.launch import (
     tile,
 )
 
-TILE = (16, 128)  # cells × channels
+TILE = (16, 32)  # cells × channels
+TURNS = 4  # slices of channels that a program takes in turn
 WARPS = 4
 
 # An adaptive grid grows with its ROI, so one wild coordinate could occupy the GPU for hours.
@@ -104,45 +106,46 @@ def _roi_align(
     INDEX: tl.constexpr,
     CELLS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    TURNS: tl.constexpr,
 ) -> None:
     images, channels, height, width = shape
     # Cells vary fastest, so that the programs running together share a slice of channels that fits in L2.
     program, tiles = tl.program_id(0).to(INDEX), tl.cdiv(cells, CELLS)
     cell = (program % tiles * CELLS + tl.arange(0, CELLS))[:, None]
-    channel = (program // tiles * CHANNELS + tl.arange(0, CHANNELS))[None, :]
-    wanted = (cell < cells) & (channel < channels)
     roi, place = tl.minimum(cell, cells - 1) // (BINS_Y * BINS_X), cell % (BINS_Y * BINS_X)
-
     # The launcher raises on a bad index, but only after this has started.
     image = tl.minimum(tl.maximum(tl.load(batch_indices + roi), 0), images - 1).to(INDEX)
-    maps = x + (image * strides[0] + channel * strides[1])
-    source = (maps, tl.cast(strides[2], INDEX), tl.cast(strides[3], INDEX), wanted)
     left, step_x, samples_x = _bins(rois + roi * 4, scale, BINS_X, RATIO, HALF_PIXEL)
     top, step_y, samples_y = _bins(rois + roi * 4 + 1, scale, BINS_Y, RATIO, HALF_PIXEL)
     left += (place % BINS_X).to(tl.float32) * step_x
     top += (place // BINS_X).to(tl.float32) * step_y
 
-    pooled = tl.zeros((CELLS, CHANNELS), tl.float32)
-    if RATIO == 1 or RATIO == 2:  # unrolled, so that all of a cell's loads are in flight together
-        for i in tl.static_range(RATIO):
-            rows = _taps(top, step_y, i, samples_y, height)
-            for j in tl.static_range(RATIO):
-                pooled = _pool(pooled, source, rows, _taps(left, step_x, j, samples_x, width), i + j == 0, MAX)
-    else:
-        most_y, most_x = tl.max(samples_y), tl.max(samples_x)
-        row = 0.0
-        while row < most_y:
-            rows = _taps(top, step_y, row, samples_y, height)
-            column = 0.0
-            while column < most_x:
-                columns = _taps(left, step_x, column, samples_x, width)
-                taken = _pool(pooled, source, rows, columns, row + column == 0, MAX)
-                pooled = tl.where((row < samples_y) & (column < samples_x), taken, pooled)
-                column += 1.0
-            row += 1.0
-    if not MAX:
-        pooled = tl.div_rn(pooled, tl.maximum(samples_y * samples_x, 1.0))
-    tl.store(y + ((roi * channels + channel) * (BINS_Y * BINS_X) + place), pooled, mask=wanted)
+    for turn in range(TURNS):  # the compiler hoists an unrolled grid's taps out of this loop
+        channel = ((program // tiles * TURNS + turn) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+        wanted = (cell < cells) & (channel < channels)
+        maps = x + (image * strides[0] + channel * strides[1])
+        source = (maps, tl.cast(strides[2], INDEX), tl.cast(strides[3], INDEX), wanted)
+        pooled = tl.zeros((CELLS, CHANNELS), tl.float32)
+        if RATIO == 1 or RATIO == 2:  # unrolled, so that all of a cell's loads are in flight together
+            for i in tl.static_range(RATIO):
+                rows = _taps(top, step_y, i, samples_y, height)
+                for j in tl.static_range(RATIO):
+                    pooled = _pool(pooled, source, rows, _taps(left, step_x, j, samples_x, width), i + j == 0, MAX)
+        else:
+            most_y, most_x = tl.max(samples_y), tl.max(samples_x)
+            row = 0.0
+            while row < most_y:
+                rows = _taps(top, step_y, row, samples_y, height)
+                column = 0.0
+                while column < most_x:
+                    columns = _taps(left, step_x, column, samples_x, width)
+                    taken = _pool(pooled, source, rows, columns, row + column == 0, MAX)
+                    pooled = tl.where((row < samples_y) & (column < samples_x), taken, pooled)
+                    column += 1.0
+                row += 1.0
+        if not MAX:
+            pooled = tl.div_rn(pooled, tl.maximum(samples_y * samples_x, 1.0))
+        tl.store(y + ((roi * channels + channel) * (BINS_Y * BINS_X) + place), pooled, mask=wanted)
 
 
 def roi_align(
@@ -183,8 +186,9 @@ def roi_align(
     cells = y.numel() // channels
     x = for_sampling(x, taps=4 * cells * (sampling_ratio or 2) ** 2)
     cell_block, channel_block = tile(cells, channels, TILE)
+    turns = min(TURNS, cdiv(channels, channel_block))
     with launching(x):
-        _roi_align[(triton.cdiv(cells, cell_block) * triton.cdiv(channels, channel_block),)](
+        _roi_align[(cdiv(cells, cell_block) * cdiv(channels, channel_block * turns),)](
             x,
             rois.contiguous(),
             batch_indices.contiguous(),
@@ -201,6 +205,7 @@ def roi_align(
             INDEX=index_type(span(x), y.numel(), rois.numel()),
             CELLS=cell_block,
             CHANNELS=channel_block,
+            TURNS=turns,
             num_warps=WARPS,
             **EXACT,
         )

@@ -84,6 +84,27 @@ def test_integers(device, dtype, mode, sizes):
     agree(x, device, sizes=sizes, mode=mode, **crop)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_one_axis_is_a_row_of_an_image(device, mode):
+    """ORT interpolates nothing of rank 1."""
+    x = normal(9)
+    expected = on_ort("Resize", [np.stack([x, x]), None, None, np.array([2, 14])], mode=mode)[0]
+    assert_same_bits(launch(resize, [x, None, None, np.array([14])], device, mode=mode), expected)
+
+
+def test_cubic_volume_is_separable(device):
+    """ORT has no such kernel."""
+    x, scales = normal(1, 4, 5, 6), floats(1, 1.5, 2, 0.5)
+    images = on_ort("Resize", [x, None, floats(1, 1, 2, 0.5)], mode="cubic")
+    expected = on_ort("Resize", [images.reshape(4, 30), None, floats(1.5, 1)], mode="cubic").reshape(1, 6, 10, 3)
+    assert_same_bits(launch(resize, [x, None, scales], device, mode="cubic"), expected)
+
+
+def test_linear_along_the_batch_is_left_to_the_caller(device):
+    with pytest.raises(NotImplementedError, match=r"does not cover axes \[0, 3\] of rank 4"):
+        resize(torch.zeros(2, 2, 4, 4, device=device), scales=[2, 1, 1, 2], mode="linear")
+
+
 def test_cubic_integers_round_and_saturate(device):
     """ORT has no such kernel."""
     x, sizes = pixels(1, 2, 7, 9), np.array([1, 2, 17, 6])
@@ -155,7 +176,6 @@ def test_empty(device, shape, scales):
         ({"sizes": [2], "axes": [3]}, IndexError, "out of range for rank 3"),
         ({"sizes": [2, 2], "axes": [2, -1]}, ValueError, "twice"),
         ({"sizes": [2, 2, 2], "roi": [0, 1], "coordinate_transformation_mode": CROP}, ValueError, "roi must hold 6"),
-        ({"sizes": [3, 3, 3], "mode": "cubic"}, NotImplementedError, r"does not cover axes \[0, 1, 2\]"),
     ],
 )
 def test_refusals(device, arguments, error, message):
