@@ -8,6 +8,7 @@ from torch import Tensor
 
 from onnxval.interpreter.element_types import require
 from onnxval.interpreter.geometry import Window, reduction_axes, softmax_layout, transposed_window, window
+from onnxval.interpreter.ops.pooling import pool_window
 from onnxval.interpreter.table import Table
 from onnxval.interpreter.triton_table.coverage import all_floats, first_float
 from onnxval_ops.batch_norm import batch_norm
@@ -68,7 +69,7 @@ def general_product(
 def _pooled(
     mode: str, x: Tensor, kernel_shape: Sequence[int], count_include_pad: int = 0, ceil_mode: int = 0, **placing: Any
 ) -> Tensor:
-    sliding = window(x.shape[2:], kernel_shape, ceil_mode=ceil_mode, **placing)
+    sliding = pool_window(x, kernel_shape, ceil_mode=ceil_mode, **placing)
     counted = bool(count_include_pad)
     return pool(mode, x, kernel_shape, ceil_mode=bool(ceil_mode), count_include_pad=counted, **_explicit(sliding))
 
