@@ -160,7 +160,10 @@ def figures(*values: float) -> list[str]:
 def noise_near(reference: Array, candidate: Array, threshold: float) -> float:
     """The largest difference between the sides among the values that lie closest to a threshold."""
     distance = np.abs(reference - threshold).ravel()
-    nearest = smallest(distance, NOISE_NEIGHBOURS)
+    # A sample bounds the distance that matters, which saves partitioning millions of values.
+    sample = np.sort(distance[:: max(distance.size // 4096, 1)])[:NOISE_NEIGHBOURS]
+    close = np.flatnonzero(~(distance > sample.max(initial=0)))
+    nearest = close[smallest(distance[close], NOISE_NEIGHBOURS)]
     differences = np.abs(reference.flat[nearest] - candidate.flat[nearest])
     return float(differences[np.isfinite(differences)].max(initial=0))
 

@@ -62,7 +62,7 @@ def find_flips(node: ir.Node, reference: Side, candidate: Side) -> list[Flip]:
     found = list(find(node, reference, candidate))
     site = Site(node.name or "", node.op_type, np.dtype(np.float32))
     flips = [flip for steps in found for flip in steps.flips(site)]
-    return counted(flips, sum(np.count_nonzero(steps.flipped) for steps in found))
+    return counted(flips, sum(int(steps.flipped.sum()) for steps in found))
 
 
 def find_near_flips(node: ir.Node, reference: Side, candidate: Side) -> list[Flip]:

@@ -15,6 +15,8 @@ from onnxval.report import Flip
 # Near-flips are sought among this many of the best boxes kept, and of the others.
 _NEAR_KEPT = 300
 _NEAR_OTHERS = 1000
+# Suppression takes this many boxes at a time, so that it stops early at the limit.
+_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,23 @@ class Selection:
     def run(self) -> Selection:
         """Apply the cut, the suppression and the limit to the boxes."""
         waiting = np.flatnonzero(self.passes(slice(None)))
-        if self.iou_threshold is None:
+        if self.iou_threshold is None and self.limit is None:
             return replace(self, kept=waiting)
         waiting = waiting[np.argsort(-self.scores[waiting], kind="stable")]
+        if self.iou_threshold is None:
+            return replace(self, kept=waiting[: self.limit])
         kept: list[int] = []
-        while len(waiting) and len(kept) != self.limit:
-            kept.append(waiting[0])
-            waiting = waiting[1:][self.overlap(waiting[0], waiting[1:]) <= self.iou_threshold]
+        for start in range(0, len(waiting), _BLOCK):
+            if len(kept) == self.limit:
+                break
+            block = waiting[start : start + _BLOCK]
+            block = block[(self.overlap(block[:, None], np.array(kept, np.int64)) <= self.iou_threshold).all(axis=1)]
+            apart = self.overlap(block[:, None], block) <= self.iou_threshold
+            alive = np.ones(len(block), bool)
+            for at, index in enumerate(block.tolist()):
+                if alive[at] and len(kept) != self.limit:
+                    kept.append(index)
+                    alive &= apart[at]
         return replace(self, kept=np.array(kept, np.int64))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -94,12 +95,11 @@ def choose_reader(
 
 def _guess(evidence: Evidence, score: float | None, iou: float | None) -> Reader | None:
     guesses = heads.recognise_queries, lists.recognise, tables.recognise, indices.recognise, heads.recognise_yolo
-    for recognise in guesses:
-        if found := recognise(evidence):
-            try:
-                return _set_reader(found, evidence, score, iou)
-            except Misfit:
-                continue
+    formats = [found for recognise in guesses if (found := recognise(evidence))]
+    # What the graph has filtered is the result, even if the raw rows are outputs too.
+    for found in sorted(formats, key=lambda found: not evidence.is_filtered(found.outputs[0])):
+        with contextlib.suppress(Misfit):
+            return _set_reader(found, evidence, score, iou)
     return maps.recognise(evidence, score) or classes.recognise(evidence)
 
 
@@ -127,7 +127,9 @@ def _as_asked(spec: str, evidence: Evidence, score: float | None, iou: float | N
 
 
 def _set_reader(found: Format, evidence: Evidence, score: float | None, iou: float | None) -> SetReader:
-    cuts = Cuts(found.score_threshold if score is None else score, found.iou_threshold if iou is None else iou)
+    cuts = Cuts(
+        found.score_threshold if score is None else score, found.iou_threshold if iou is None else iou, found.limit
+    )
     images = found.read(evidence.inputs, evidence.outputs)
     if (score is not None or iou is not None) and any(rows.scores is None or rows.boxes is None for rows in images):
         raise InputError(f"--score-threshold and --iou-threshold need boxes and scores, but {found.assumed}")

@@ -20,7 +20,7 @@ class TopOne:
 
     def compare(self, inputs: Values, reference_outputs: Values, candidate_outputs: Values) -> Outcome:
         outcome = Outcome(DetectionReport("top1", f"{self.output!r} holds a score for each class", "top-1 class"))
-        first, second = reference_outputs.get(self.output), candidate_outputs.get(self.output)
+        first, second = (np.asarray(side.get(self.output)) for side in (reference_outputs, candidate_outputs))
         if not is_number(first) or not is_number(second) or first.shape != second.shape or not _has_classes(first):
             return outcome
         site = Site("top-1", "", coarsest(first, second))

@@ -9,8 +9,21 @@ import numpy as np
 
 from onnxval.decisions.margins import Array, widen
 from onnxval.detections.evidence import BOX_NAME, LABEL_NAME, SCORE_NAME, Evidence, are_scores, named, within
-from onnxval.detections.lists import DEFAULT_IOU_THRESHOLD, DEFAULT_SCORE_THRESHOLD, FIXED_LIST_ROWS, box_order
-from onnxval.detections.rows import ORDERS, Format, Misfit, Rows, best_class, corners, numbers, sigmoid, softmax
+from onnxval.detections.lists import FIXED_LIST_ROWS, box_order
+from onnxval.detections.rows import (
+    DEFAULT_IOU_THRESHOLD,
+    DEFAULT_SCORE_THRESHOLD,
+    MAX_DETECTIONS,
+    ORDERS,
+    Format,
+    Misfit,
+    Rows,
+    best_class,
+    corners,
+    numbers,
+    sigmoid,
+    softmax,
+)
 from onnxval.load.model import Value
 
 _FEWEST_ANCHORS = 8
@@ -24,6 +37,7 @@ class Yolo(Format):
     classes: int
 
     positional = True
+    limit = MAX_DETECTIONS
     score_threshold = DEFAULT_SCORE_THRESHOLD
     iou_threshold = DEFAULT_IOU_THRESHOLD
 
@@ -65,7 +79,7 @@ class Queries(Format):
     background: int | None = None
     classes_first: bool = False
 
-    positional = True
+    limit = MAX_DETECTIONS
 
     def __post_init__(self) -> None:
         self.outputs = [self.boxes, self.scores]
@@ -134,6 +148,8 @@ def recognise_queries(evidence: Evidence, name: str | None = None) -> Format | N
             else:
                 found = _detr(evidence, name, boxes_name, boxes, scores_name, scores)
             if found:
+                # RF-DETR and RT-DETR choose their queries by TopK, which may put them in another order.
+                found.positional = not evidence.selectors(boxes_name)
                 return found
     return None
 
@@ -174,7 +190,7 @@ def _anchors(evidence: Evidence, boxes_name: str, boxes: Array, scores_name: str
 def _score_columns(table: Array) -> int:
     """How many columns after the box hold scores. Mask coefficients or keypoints may follow them."""
     outside = (((table[:, 4:] < -1e-3) | (table[:, 4:] > 1.001)) & np.isfinite(table[:, 4:])).any(axis=0)
-    return int(outside.argmax()) if outside.any() else len(outside)
+    return int(outside.argmax()) if outside.any() else outside.size
 
 
 def _holds_boxes(evidence: Evidence, name: str, table: Array) -> bool:

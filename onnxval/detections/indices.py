@@ -10,7 +10,7 @@ import numpy as np
 from onnxval.decisions.margins import widen
 from onnxval.detections.evidence import Evidence, source, suppression_indices
 from onnxval.detections.lists import by_image
-from onnxval.detections.rows import ORDERS, Format, Misfit, Rows, corners, numbers
+from onnxval.detections.rows import ORDERS, Format, Misfit, Rows, corners, numbers, per_row, row_shape
 from onnxval.load.model import Value
 
 
@@ -23,6 +23,8 @@ class Indices(Format):
     boxes: str | None
     scores: str | None
     order: str
+    # Outputs gathered by the indices.
+    extras: list[str]
     outputs: list[str]
 
     name = "nms"
@@ -37,10 +39,12 @@ class Indices(Format):
         if self.whole and selected.shape[-1:] != (3,):
             raise Misfit(f"{self.output!r} has shape {list(selected.shape)}")
         table = selected.reshape(-1, 3 if self.whole else 1).astype(np.int64)
-        table = table[(table >= 0).all(axis=1)]
+        real = (table >= 0).all(axis=1)
+        columns = {name: per_row(outputs, name, (len(table),))[real] for name in self.extras}
+        table = table[real]
         anchors = table[:, -1]
         images, labels = table.T[:2] if self.whole else np.zeros((2, len(table)), np.int64)
-        rows = Rows(None, labels=labels if self.whole else None, anchors=anchors)
+        rows = Rows(None, labels=labels if self.whole else None, anchors=anchors, columns=columns)
         tensors = {**inputs, **outputs}
         try:
             if self.boxes:
@@ -76,8 +80,14 @@ def recognise(evidence: Evidence) -> Format | None:
             order = "cxcywh" if node.attributes.get_int("center_point_box", 0) else order
         if not whole and not _is_one_list(evidence, scores):
             boxes = scores = None
-        accounted = [name, *(other for other in (boxes, scores) if other and other in evidence.outputs)]
-        return Indices(name, whole, boxes, scores, evidence.roles.get("order", order), accounted)
+        rows = (array.size // 3 if whole else array.size,)
+        extras = [
+            other
+            for other, values in evidence.tensors().items()
+            if other != name and node in evidence.selectors(other) and row_shape(values.shape, rows) is not None
+        ]
+        accounted = [name, *extras, *(other for other in (boxes, scores) if other and other in evidence.outputs)]
+        return Indices(name, whole, boxes, scores, evidence.roles.get("order", order), extras, accounted)
     return None
 
 

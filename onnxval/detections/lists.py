@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -24,15 +23,26 @@ from onnxval.detections.evidence import (
     source,
     suppression_indices,
 )
-from onnxval.detections.rows import ORDERS, Format, Misfit, Rows, corners, numbers
+from onnxval.detections.rows import (
+    DEFAULT_IOU_THRESHOLD,
+    DEFAULT_SCORE_THRESHOLD,
+    MAX_DETECTIONS,
+    ORDERS,
+    Format,
+    Misfit,
+    Rows,
+    corners,
+    numbers,
+    per_row,
+    row_shape,
+)
 from onnxval.load.model import Value
 
-DEFAULT_SCORE_THRESHOLD = 0.25
-DEFAULT_IOU_THRESHOLD = 0.45
 # An unfiltered list this long is a fixed top-k, mostly background; a far longer one holds every anchor.
 FIXED_LIST_ROWS = 100
 _ALL_ANCHORS_ROWS = 1001
 _FEWEST_TELLING_ROWS = 3
+_LARGEST_BATCH = 4096
 
 
 @dataclass
@@ -57,8 +67,8 @@ class Lists(Format):
             raise Misfit(f"{self.boxes!r} has shape {list(boxes.shape)}")
         lead = boxes.shape[:-1]
         boxes = boxes.reshape(-1, boxes.shape[-1])
-        parts = {role: _flat(outputs, name, lead) for role, name in self.roles.items() if role != "count"}
-        columns = {self.boxes: boxes[:, :4]} | {name: _flat(outputs, name, lead) for name in self.extras}
+        parts = {role: per_row(outputs, name, lead) for role, name in self.roles.items() if role != "count"}
+        columns = {self.boxes: boxes[:, :4]} | {name: per_row(outputs, name, lead) for name in self.extras}
         if boxes.shape[1] == 5:
             parts["scores"] = columns[f"{self.boxes} (scores)"] = boxes[:, 4]
         elif "scores" in parts:
@@ -122,7 +132,7 @@ def is_padding(rows: Rows) -> Array:
 
 
 def by_image(rows: Rows, images: Array, real: Array, batch: int = 1) -> list[Rows]:
-    if not (np.isin(images[real], np.arange(4096))).all():
+    if not ((images >= 0) & (images < _LARGEST_BATCH) & (images == np.rint(images)))[real].all():
         raise Misfit("an image index is not a small whole number")
     count = max(batch, int(images[real].max(initial=0)) + 1)
     return [rows.take(np.flatnonzero(real & (images == image))) for image in range(count)]
@@ -133,7 +143,7 @@ def leave_cuts_outside(found: Format, evidence: Evidence, name: str, rows: int) 
     if not evidence.is_filtered(name) and rows >= FIXED_LIST_ROWS:
         found.score_threshold = DEFAULT_SCORE_THRESHOLD
         if not evidence.selectors(name) and rows >= _ALL_ANCHORS_ROWS:
-            found.iou_threshold, found.positional = DEFAULT_IOU_THRESHOLD, True
+            found.iou_threshold, found.limit, found.positional = DEFAULT_IOU_THRESHOLD, MAX_DETECTIONS, True
 
 
 def box_order(evidence: Evidence, name: str, boxes: Array) -> str:
@@ -141,7 +151,8 @@ def box_order(evidence: Evidence, name: str, boxes: Array) -> str:
     if "order" in evidence.roles:
         return evidence.roles["order"]
     suppression = _suppression_of(evidence, name)
-    if not are_corners(boxes) or (suppression and suppression.attributes.get_int("center_point_box", 0)):
+    centred = suppression.attributes.get_int("center_point_box", 0) if suppression else 0
+    if centred or not are_corners(boxes):
         return "cxcywh"
     nearby = [name, *(node.outputs[0].name or "" for node in itertools.islice(ancestors(evidence.value(name)), 12))]
     for order in ("xyxy", "yxyx"):
@@ -193,12 +204,12 @@ def _bears_out(evidence: Evidence, name: str, boxes: Array, roles: dict[str, str
 def _companions(evidence: Evidence, boxes_name: str, boxes: Array) -> tuple[dict[str, str], list[str]]:
     """The role of each output that has a row for every box, and those that have rows but no known role."""
     lead = boxes.shape[:-1]
-    roles = {role: evidence.roles[role] for role in ("scores", "labels", "masks", "count") if role in evidence.roles}
+    roles = {role: name for role, name in evidence.roles.items() if role not in ("boxes", "order")}
     extras = []
     selectors = evidence.selectors(boxes_name)
     others = {name: array for name, array in evidence.tensors().items() if name != boxes_name}
     for name in sorted(others, key=lambda name: not named(name, f"{SCORE_NAME}|{LABEL_NAME}")):
-        array, rest = others[name], _row_shape(others[name].shape, lead)
+        array, rest = others[name], row_shape(others[name].shape, lead)
         if named(name, "(^|_)(num|count|valid)") and array.size == (lead[0] if len(lead) == 2 else 1):
             roles.setdefault("count", name)
         elif rest is not None and evidence.selectors(name) >= selectors:
@@ -217,12 +228,12 @@ def _role(evidence: Evidence, name: str, array: Array, rest: tuple[int, ...], ta
     if rest:
         is_mask = len(rest) >= 2 and (named(name, "mask") or (min(rest[-2:]) >= 14 and are_scores(widen(array))))
         return "masks" if is_mask else None
-    if named(name, "batch|image"):
-        return "images"
-    if named(name, "ind(ex|ices)|idx|keep") and not named(name, LABEL_NAME):
-        return "anchors"
+    if array.dtype == bool:
+        return None
     if not is_float(array):
-        return "labels" if array.dtype != bool else None
+        if named(name, LABEL_NAME):
+            return "labels"
+        return "images" if named(name, "batch|image") else "anchors" if named(name, "index|indices|idx") else "labels"
     if named(name, SCORE_NAME):
         return "scores"
     if named(name, LABEL_NAME) or "scores" in taken:
@@ -232,23 +243,6 @@ def _role(evidence: Evidence, name: str, array: Array, rest: tuple[int, ...], ta
 
 def _is_box_shaped(array: Array) -> bool:
     return array.ndim in (2, 3) and array.shape[-1] in (4, 5)
-
-
-def _row_shape(shape: tuple[int, ...], lead: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The shape of each detection's part of a tensor, without axes of length one; None if it has no such rows."""
-    single = [lead[1:]] if lead[:-1] == (1,) else [(1, *lead), (1, 1, *lead)] if len(lead) == 1 else []
-    for start in ((*lead[:-1], 1, lead[-1]), lead, *single):
-        if shape[: len(start)] == start:
-            return tuple(size for size in shape[len(start) :] if size != 1)
-    return None
-
-
-def _flat(outputs: Mapping[str, Value], name: str, lead: tuple[int, ...]) -> Array:
-    array = numbers(outputs, name)
-    rest = _row_shape(array.shape, lead)
-    if rest is None:
-        raise Misfit(f"{name!r}, of shape {list(array.shape)}, has no row for each of {math.prod(lead)} boxes")
-    return array.reshape(math.prod(lead), *rest)
 
 
 def _vector(parts: dict[str, Array], role: str, count: int) -> Array | None:

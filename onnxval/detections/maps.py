@@ -37,10 +37,10 @@ class PixelMap:
 
     def compare(self, inputs: Values, reference_outputs: Values, candidate_outputs: Values) -> Outcome:
         outcome = Outcome(DetectionReport("map", self.assumed, "pixel"))
-        first, second = reference_outputs.get(self.output), candidate_outputs.get(self.output)
-        if np.ndim(first) < 2 or np.shape(first) != np.shape(second) or not np.size(first):
+        first, second = (np.asarray(side.get(self.output)) for side in (reference_outputs, candidate_outputs))
+        if first.ndim < 2 or first.shape != second.shape or not first.size:
             return outcome
-        maps: tuple[Array, Array] = np.asarray(first), np.asarray(second)
+        maps = first, second
         marked = [side != 0 if self.threshold is None else widen(side) > self.threshold for side in maps]
         lost, gained = marked[0] & ~marked[1], marked[1] & ~marked[0]
         report = outcome.report

@@ -17,6 +17,7 @@ SAME_MASK_IOU = 0.9
 # A box has moved when an edge shifts by more than a pixel, but at least and at most these shares of its longer side.
 _SHIFT_SHARES = 0.005, 0.05
 _SAME_SCORE = 1e-3
+_LARGEST_MATRIX = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def pair_up(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
     finite = reference.finite(), candidate.finite()
     sound = np.flatnonzero(finite[0]), np.flatnonzero(finite[1])
     broken = np.flatnonzero(~finite[0]), np.flatnonzero(~finite[1])
-    by_overlap = _assign(reference.take(sound[0]), candidate.take(sound[1]), pixel)
+    by_overlap = _assign_in_parts(reference.take(sound[0]), candidate.take(sound[1]), pixel)
     by_damage = _pair_by_key(_damage(reference.take(broken[0])), _damage(candidate.take(broken[1])))
     first = np.concatenate([sound[0][by_overlap.reference], broken[0][by_damage.reference]])
     second = np.concatenate([sound[1][by_overlap.candidate], broken[1][by_damage.candidate]])
@@ -104,6 +105,23 @@ def _alike_in_order(reference: Rows, candidate: Rows, pixel: float) -> bool:
         and bool((shift(reference.boxes, candidate.boxes) <= allowed_shift(reference, candidate, pixel)).all())
         and bool((np.abs(_scores(reference) - _scores(candidate)) <= _SAME_SCORE).all())
     )
+
+
+def _assign_in_parts(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
+    """Thousands of boxes are paired within each label first, so that no matrix holds every pair."""
+    if len(reference) * len(candidate) <= _LARGEST_MATRIX:
+        return _assign(reference, candidate, pixel)
+    labels = _labels(reference), _labels(candidate)
+    partners = np.full(len(reference), -1)
+
+    def assign(first: Array, second: Array) -> None:
+        pairs = _assign(reference.take(first), candidate.take(second), pixel)
+        partners[first[pairs.reference]] = second[pairs.candidate]
+
+    for label in np.intersect1d(*labels):
+        assign(np.flatnonzero(labels[0] == label), np.flatnonzero(labels[1] == label))
+    assign(np.flatnonzero(partners < 0), np.setdiff1d(np.arange(len(candidate)), partners))
+    return Pairs(np.flatnonzero(partners >= 0), partners[partners >= 0])
 
 
 def _assign(reference: Rows, candidate: Rows, pixel: float) -> Pairs:

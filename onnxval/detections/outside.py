@@ -7,28 +7,30 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxval.decisions.margins import Array, Site, coarsest
+from onnxval.decisions.margins import Array, Site, coarsest, smallest
 from onnxval.decisions.selection import Cause, Contest, Selection
 from onnxval.detections.matching import pair_up
-from onnxval.detections.rows import Rows
+from onnxval.detections.rows import MAX_DETECTIONS, Rows
 from onnxval.report import Flip
 
-# As in Ultralytics' YOLO. It also bounds the rows with a NaN score that are reported.
-MAX_DETECTIONS = 300
+# Where rows may come in any order, a dropped one's counterpart is sought this far below the other side's cut.
+_ROWS_BELOW_CUT = 300
+# Pairing such rows is not worth its cost unless some score is within this share of the cut.
+_NEAR_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Cuts:
     score: float | None
     iou: float | None
+    limit: int | None
 
     def select(self, rows: Rows) -> Selection | None:
         if rows.scores is None or rows.boxes is None or (self.score is None and self.iou is None):
             return None
-        limit = None if self.iou is None else MAX_DETECTIONS
         # A caller compares float32 scores with a float32 threshold.
         score, iou = (None if cut is None else float(rows.scores.dtype.type(cut)) for cut in (self.score, self.iou))
-        return Selection(rows.boxes, rows.scores, np.empty(0, np.int64), score, iou, limit, rows.labels).run()
+        return Selection(rows.boxes, rows.scores, np.empty(0, np.int64), score, iou, self.limit, rows.labels).run()
 
 
 def counting(rows: Rows, selection: Selection | None) -> Array:
@@ -54,9 +56,12 @@ class Outside:
         reference, candidate = self.rows
         if self.positional and len(reference) == len(candidate):
             return np.arange(len(candidate))
-        pairs = pair_up(reference, candidate, self.pixel)
+        first, second = (
+            np.union1d(side.kept, smallest(-side.scores, len(side.kept) + _ROWS_BELOW_CUT)) for side in self.selections
+        )
+        pairs = pair_up(reference.take(first), candidate.take(second), self.pixel)
         numbers = np.full(len(candidate), -1)
-        numbers[pairs.candidate] = pairs.reference
+        numbers[second[pairs.candidate]] = first[pairs.reference]
         numbers[numbers < 0] = len(reference) + np.arange(len(candidate) - len(pairs.candidate))
         return numbers
 
@@ -81,6 +86,11 @@ class Outside:
         return self._relabelling(reference_row) if reference_row is not None and indices[0] == indices[1] else None
 
     def near_flips(self) -> list[Flip]:
+        first = self.selections[0]
+        if not self.positional and first.iou_threshold is None and first.score_threshold is not None:
+            margins = np.abs(first.scores - first.score_threshold)
+            if not (margins < _NEAR_SHARE * abs(first.score_threshold)).any():
+                return []
         return [flip for cause in self._contest.near_causes() if (flip := self._flip(cause, near=True))]
 
     def _flip(self, cause: Cause, near: bool = False) -> Flip | None:
@@ -100,10 +110,11 @@ class Outside:
         first, second = self.rows
         if first.class_scores is None or second.class_scores is None or first.labels is None or second.labels is None:
             return None
-        was, now = first.labels[row], second.labels[row]
-        if was == now or first.class_scores.shape != second.class_scores.shape:
+        other = np.flatnonzero(self._numbers == row)[0]
+        was, now = first.labels[row], second.labels[other]
+        if was == now or first.class_scores.shape[1] != second.class_scores.shape[1]:
             return None
-        own, rival = ((first.class_scores[row, label], second.class_scores[row, label]) for label in (was, now))
+        own, rival = ((first.class_scores[row, label], second.class_scores[other, label]) for label in (was, now))
         subject = f"classes {was} and {now} compete for box {row}:"
         flip = self._contest.site.overtaking((self.image, row), subject, own, rival)
         flip.node, flip.changed_results = "top-1", True

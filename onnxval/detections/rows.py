@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,11 @@ from onnxval.decisions.boxes import from_centres, sorted_corners
 from onnxval.decisions.margins import Array, is_number, widen
 from onnxval.load.model import Value
 from onnxval.report import Detection
+
+DEFAULT_SCORE_THRESHOLD = 0.25
+DEFAULT_IOU_THRESHOLD = 0.45
+# As in Ultralytics' YOLO and in RF-DETR.
+MAX_DETECTIONS = 300
 
 ORDERS = {
     "xyxy": "x1, y1, x2, y2",
@@ -51,7 +57,7 @@ class Rows:
 
     def finite(self) -> Array:
         marks = np.ones(len(self), bool) if self.boxes is None else np.isfinite(self.boxes).all(axis=1)
-        return marks if self.scores is None else marks & np.isfinite(self.scores)
+        return np.asarray(marks if self.scores is None else marks & np.isfinite(self.scores))
 
     def detection(self, row: int, image: int) -> Detection:
         label = None if self.labels is None or not np.isfinite(self.labels[row]) else int(self.labels[row])
@@ -74,6 +80,8 @@ class Format(ABC):
     iou_threshold: float | None = None
     # Whether row i is the same anchor or query on both sides.
     positional = False
+    # The most detections that a raw head's caller keeps.
+    limit: int | None = None
 
     @abstractmethod
     def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
@@ -85,6 +93,24 @@ def numbers(values: Mapping[str, Value], name: str) -> Array:
     if not isinstance(value, np.ndarray) or not (is_number(value) or value.dtype == bool):
         raise Misfit(f"{name!r} is not a tensor of numbers")
     return value
+
+
+def row_shape(shape: tuple[int, ...], lead: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape of each detection's part of a tensor, without axes of length one; None if it has no such rows."""
+    single = [lead[1:]] if lead[:-1] == (1,) else [(1, *lead), (1, 1, *lead)] if len(lead) == 1 else []
+    for start in ((*lead[:-1], 1, lead[-1]), lead, *single):
+        if shape[: len(start)] == start:
+            return tuple(size for size in shape[len(start) :] if size != 1)
+    return None
+
+
+def per_row(outputs: Mapping[str, Value], name: str, lead: tuple[int, ...]) -> Array:
+    """An output with one row for each box of the whole batch."""
+    array = numbers(outputs, name)
+    rest = row_shape(array.shape, lead)
+    if rest is None:
+        raise Misfit(f"{name!r}, of shape {list(array.shape)}, has no row for each of {math.prod(lead)} boxes")
+    return array.reshape(math.prod(lead), *rest)
 
 
 def corners(boxes: Array, order: str) -> Array:

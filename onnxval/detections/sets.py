@@ -98,9 +98,8 @@ class SetReader:
         pairs = pair_up(*found, pixel)
         differences, same = _differences(*found, pairs, pixel)
         for kind, first, second, detail in differences:
-            change = Change(
-                kind, *(None if row is None else detections[k][row] for k, row in enumerate((first, second)))
-            )
+            before = None if first is None else detections[0][first]
+            change = Change(kind, before, None if second is None else detections[1][second])
             if change.reference and change.candidate and change.reference.box and change.candidate.box:
                 change.iou = float(iou(np.array(change.reference.box), np.array(change.candidate.box)))
             if outside:

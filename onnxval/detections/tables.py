@@ -105,7 +105,7 @@ def _is_telling(fields: dict[str, Array]) -> bool:
     real = np.isfinite(fields["box"]).all(axis=1) & (fields["score"] > 0)
     boxes = fields["box"][real]
     sized = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    if "label" not in fields or are_whole(fields["score"]) or 2 * sized.sum() <= len(sized):
+    if "label" not in fields or are_whole(fields["score"]) or 2 * sized.sum() <= len(boxes):
         return False
     # A column of zeros is also what a ReLU leaves, so a few small numbers prove nothing.
     return len(boxes) >= 8 or bool(fields["label"][real].any()) or bool(boxes.max() > 16)

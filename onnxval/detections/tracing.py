@@ -81,7 +81,7 @@ def _in_ranking(detection: Detection, keeper: int, node: ir.Node, reference: Sid
     if ranking.chosen[0].shape != ranking.chosen[1].shape:
         return None
     differs = (np.sort(ranking.chosen[0]) != np.sort(ranking.chosen[1])).any(axis=-1)
-    for position in np.flatnonzero(differs):
+    for position in np.flatnonzero(differs).tolist():
         row = element_at(position, differs.shape)
         exchanged = ranking.exchanged(row)
         for at in np.flatnonzero(_is_score(detection, widen(ranking.values[keeper][row][exchanged[keeper]]))):

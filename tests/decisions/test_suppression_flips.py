@@ -111,3 +111,11 @@ def test_every_disputed_box_leads_to_a_decision_that_really_crossed(sides, seed)
 )
 def test_near_flips_are_those_that_would_change_the_result(sides, reference, candidate, kinds):
     assert [flip.kind for flip in find_near_flips(*sides(NMS, reference, candidate))] == kinds
+
+
+@pytest.mark.parametrize("limit", [30, 1000])
+def test_suppression_outside_the_graph_keeps_what_onnx_runtime_keeps(sides, limit):
+    random = np.random.default_rng(0)
+    node, inputs, outputs, *_ = sides(NMS, strips(random.uniform(0, 3000, 900), random.random(900), limit), {})
+    (contest,) = contests(node, side(inputs, outputs), side(inputs, outputs))
+    assert contest.reference.run().kept.tolist() == outputs[0][:, 2].tolist()

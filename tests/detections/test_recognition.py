@@ -220,3 +220,34 @@ def test_a_detection_is_traced_by_its_score(compared, node, operand, kind):
     assert locate(lost_first, model.graph[0], *sides) is None
     flip = locate(lost_second, model.graph[0], *sides)
     assert (flip.kind, flip.element, flip.reference, flip.candidate) == (kind, [1], f32(0.8), f32(0.6))
+
+
+def test_indices_outrank_the_raw_rows_beside_them_and_realign_what_they_gather():
+    text = """(float[1,N,4] b, float[1,1,N] s, float[N,5] p) => (boxes, scores, keep, points) {
+        boxes = Abs(b)
+        scores = Abs(s)
+        keep = NonMaxSuppression(boxes, scores, limit, iou, cut)
+        rows = Gather<axis=1>(keep, column)
+        points = Gather(p, rows)
+    }"""
+    (model, reference), (_, candidate) = run(text, feed(0.9, 0.9001, 0)), run(text, feed(0.9001, 0.9, 0.1))
+    outcome = choose_reader(model, {}, reference).compare({}, reference, candidate)
+    assert (outcome.report.format, outcome.changed, outcome.report.reordered) == ("nms", False, True)
+    np.testing.assert_array_equal(*outcome.aligned["points"])
+    assert outcome.aligned["scores"][1].tolist() == [f32(0.9), f32(0.9001)]
+
+
+def test_queries_chosen_by_top_k_are_followed_to_their_new_rows():
+    text = """(float[3] s, float[1,3,4] b, float[1,3,2] z) => (pred_boxes, logits) {
+        k = Shape(s)
+        v, i = TopK(s, k)
+        pred_boxes = Gather<axis=1>(b, i)
+        logits = Gather<axis=1>(z, i)
+    }"""
+    logits = np.full((1, 3, 2), -5, f32)
+    logits[0, 0, 1] = 0.01
+    inputs = {"s": SCORES, "b": BOXES[None] / 500, "z": logits}
+    model, reference = run(text, inputs)
+    candidate = run(text, inputs | {"s": -SCORES, "z": logits - f32(0.02)})[1]
+    (change,) = choose_reader(model, {}, reference).compare({}, reference, candidate).report.changes
+    assert (change.decision.reference, change.decision.candidate) == pytest.approx((0.5025, 0.4975), abs=1e-5)

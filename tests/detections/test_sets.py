@@ -155,3 +155,11 @@ def test_a_change_persists_until_that_detection_is_back(compared):
     assert (outcome.persists(dropped), outcome.persists(added)) == (False, True)
     outcome = compared(reference, lists())
     assert (outcome.persists(dropped), outcome.persists(added)) == (True, False)
+
+
+def test_thousands_of_boxes_in_another_order(compared):
+    rows = [[*shifted(CAT, 200 * (index // 30))[:5], index % 30] for index in range(2400)]
+    reference, candidate = lists(*rows), lists(*rows[:0:-1], [*rows[0][:5], 99])
+    del reference["scores"], candidate["scores"]
+    outcome = compared(reference, candidate, "boxes")
+    assert counts(outcome) == {"matched": 2399, "relabelled": 1}
