@@ -70,6 +70,7 @@ class Tally:
 
     def __init__(self, name: str, elements: int, unit_type: torch.dtype | None):
         self.difference = Difference(name, elements)
+        self.last_had_non_finite = False
         self._limits = torch.finfo(unit_type) if unit_type in FLOATS else None
         self._expected_norm = self._actual_norm = self._error_norm = 0.0
         self._worst: tuple[int, torch.Tensor] | None = None
@@ -81,7 +82,8 @@ class Tally:
         bits = SIGNED_OF_SIZE[expected.element_size()]
         self.difference.differing += int(torch.count_nonzero(expected.view(bits) ^ actual.view(bits)))
         largest = float(error.max())
-        if not math.isfinite(largest):
+        self.last_had_non_finite = not math.isfinite(largest)
+        if self.last_had_non_finite:
             expected, actual = self._set_aside_non_finite(start, expected, actual)
             error = (actual.double() - expected.double()).abs_()
             largest = float(error.max())
