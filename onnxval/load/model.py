@@ -22,6 +22,7 @@ Value: TypeAlias = Any
 
 CUSTOM_DOMAIN = "onnxval"
 MAX_NESTING = 24
+_LARGEST_EMBEDDED = 1 << 30
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -38,11 +39,13 @@ class TensorSpec:
 class Model:
     """A sorted graph in which every node has a unique name and knows its opset (`node.version`).
 
-    Local functions are inlined, except onnxval's own operators. `path` is None for a model made in memory.
+    Local functions are inlined, except onnxval's own operators. `path` is None for a model made in memory;
+    `rewritten` says whether naming or inlining made the graph differ from the file.
     """
 
     onnx: ir.Model
     path: Path | None = None
+    rewritten: bool = False
 
     @property
     def name(self) -> str:
@@ -73,6 +76,17 @@ def load_model(source: ModelSource | Model) -> Model:
     model = _deserialise(_read_proto(path), str(path))
     _attach_external_data(model, path)
     return _normalise(model, path)
+
+
+def save_model(model: ir.Model, path: Path) -> Path:
+    """One file, unless the weights are external already or too large for it."""
+    tensors = list(stored_tensors(model))
+    external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
+    if external or sum(tensor.nbytes for tensor in tensors) > _LARGEST_EMBEDDED:
+        ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
+    else:
+        ir.save(model, path)
+    return path
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -211,8 +225,10 @@ def _attach_external_data(model: ir.Model, path: Path) -> None:
 
 def _normalise(model: ir.Model, path: Path | None) -> Model:
     label = str(path or "the model")
+    has_functions = any(function.domain != CUSTOM_DOMAIN for function in model.functions.values())
+    rewritten = has_functions or not all(node.name for node in model.graph.all_nodes())
     name_nodes(model.graph)
-    if any(function.domain != CUSTOM_DOMAIN for function in model.functions.values()):
+    if has_functions:
         _inline_functions(model, label)
     for value in [*(value for node in model.graph for value in reads(node)), *model.graph.outputs]:
         if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
@@ -227,7 +243,7 @@ def _normalise(model: ir.Model, path: Path | None) -> Model:
         if node.domain not in opsets:
             raise InputError(f"{label} is not a valid ONNX model: it imports no opset for the domain {node.domain!r}")
         node.version = opsets[node.domain]
-    return Model(model, path)
+    return Model(model, path, rewritten)
 
 
 def _is_sorted(graph: ir.Graph) -> bool:

@@ -1,0 +1,27 @@
+"""The things that run a model: ONNX Runtime's execution providers, Triton, onnx.reference and recordings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnxval.providers.base import Kernels, Provider, ProviderSettings, Session, Tap
+from onnxval.providers.local import local_provider
+from onnxval.providers.remote import RemoteProvider
+from onnxval.providers.spec import ProviderSpec, parse_provider, parse_providers
+
+__all__ = ["Provider", "ProviderSpec", "Session", "Tap", "open_provider", "parse_provider", "parse_providers"]
+
+
+def open_provider(
+    spec: str | ProviderSpec,
+    kernels: Kernels = None,
+    *,
+    custom_op_libraries: Sequence[str] = (),
+    timeout: float | None = None,
+) -> Provider:
+    """A context manager. The provider runs in a worker, unless it is a recording or its kernels are functions."""
+    parsed = parse_provider(spec) if isinstance(spec, str) else spec
+    settings = ProviderSettings(kernels, tuple(map(str, custom_op_libraries)), timeout)
+    if parsed.name == "recorded" or (parsed.name == "triton" and isinstance(kernels, Mapping)):
+        return local_provider(parsed, settings)
+    return RemoteProvider(parsed, settings)

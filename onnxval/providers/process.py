@@ -1,0 +1,124 @@
+"""Starting, calling and reusing worker processes."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from onnxval.errors import InputError, ProviderError
+from onnxval.providers import wire
+
+_MOST_IDLE = 6
+_PIPE_BYTES = 1 << 20
+
+
+class Worker:
+    def __init__(self, key: Hashable):
+        self.key = key
+        self.scratch = Path(tempfile.mkdtemp(prefix="onnxval-"))
+        self._timed_out = False
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "onnxval.providers.worker", str(self.scratch)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            pipesize=_PIPE_BYTES,
+        )
+        _living.add(self)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        assert self._process.stdin is not None and self._process.stdout is not None
+        watchdog = threading.Timer(timeout or 0, self._give_up)
+        node = None
+        try:
+            if timeout:
+                watchdog.start()
+            wire.send(self._process.stdin, [method, arguments])
+            while "at" in (reply := wire.receive(self._process.stdout)):
+                node = reply["at"]
+        except (EOFError, OSError, ValueError):
+            raise self._death(node, timeout) from None
+        except BaseException:
+            self.stop()  # A message was cut short, so the pipe is of no further use.
+            raise
+        finally:
+            watchdog.cancel()
+        if "error" not in reply:
+            return reply["result"]
+        if reply["kind"] == "input":
+            raise InputError(reply["error"])
+        if any(sign in reply["error"] for sign in ("CUDA error", "CUDA failure", "[CUDA]")):
+            self.stop()  # Such an error sticks to the process.
+        raise ProviderError(reply["error"], reply["kind"], reply["node"])
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for pipe in (self._process.stdin, self._process.stdout):
+            with contextlib.suppress(OSError):
+                pipe.close()  # type: ignore[union-attr]
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        _living.discard(self)
+
+    def _give_up(self) -> None:
+        self._timed_out = True
+        self._process.kill()
+
+    def _death(self, node: str | None, timeout: float | None) -> ProviderError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.stop()
+        code = self._process.returncode
+        if self._timed_out:
+            return ProviderError(f"gave no answer in {timeout:g} s and was stopped (--timeout)", "timeout", node)
+        cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        if cause == "SIGKILL":
+            return ProviderError("was killed (SIGKILL), most likely for lack of memory", "memory", node)
+        return ProviderError(f"crashed ({cause})", "crash", node)
+
+
+_living: set[Worker] = set()
+_idle: list[Worker] = []
+_lock = threading.Lock()
+
+
+def acquire(key: Hashable) -> Worker:
+    """An idle worker that was used with the same key, or a new one: importing ORT or torch takes seconds."""
+    with _lock:
+        worker = next((worker for worker in _idle if worker.key == key and worker.alive), None)
+        if worker is not None:
+            _idle.remove(worker)
+    return worker or Worker(key)
+
+
+def release(worker: Worker) -> None:
+    with _lock:
+        _idle.append(worker)
+        if len(_idle) > _MOST_IDLE:
+            _idle.pop(0).stop()
+
+
+@atexit.register
+def stop_all() -> None:
+    for worker in list(_living):
+        worker.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked child shares the pipes, and must neither use nor stop its parent's workers.
+    os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=_living.clear)

@@ -1,0 +1,99 @@
+"""What `cuda:tf32=off:opt=basic` means."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnxval.errors import InputError
+
+OPT_LEVELS = ("none", "basic", "extended", "all")
+_OWN_PROVIDERS = ("triton", "reference", "recorded")
+_SWITCH = {"on": "on", "1": "on", "true": "on", "off": "off", "0": "off", "false": "off"}
+_CHOICES = {"opt": OPT_LEVELS, "tf32": ("on", "off"), "kernels": ("default", "all")}
+_KNOWN_OPTIONS = {"triton": ("kernels",), "reference": (), "cpu": ("opt", "disable", "threads")}
+
+
+@dataclass(frozen=True)
+class ProviderSpec:
+    """`name` is lower case and lacks the suffix ExecutionProvider. A recording's only option is `path`."""
+
+    name: str
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        if self.name == "recorded":
+            return f"recorded:{self.options['path']}"
+        return ":".join([self.name, *(f"{key}={value}" for key, value in self.options.items())])
+
+    @property
+    def is_ort(self) -> bool:
+        return self.name not in _OWN_PROVIDERS
+
+    @property
+    def optimizes(self) -> bool:
+        return self.is_ort and self.options.get("opt") != "none"
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.name == "cuda" and self.options.get("tf32") != "off"
+
+    @property
+    def disabled_passes(self) -> list[str]:
+        return [name for name in self.options.get("disable", "").split("+") if name]
+
+    @property
+    def session_config(self) -> dict[str, str]:
+        """Options with a dot, such as `session.disable_prepacking`, are entries of ORT's session configuration."""
+        return {key: value for key, value in self.options.items() if "." in key}
+
+    @property
+    def execution_options(self) -> dict[str, str]:
+        """The options that go to ORT's execution provider."""
+        ours = ("opt", "disable", "threads", "tf32", "reference")
+        options = {key: value for key, value in self.options.items() if key not in ours and "." not in key}
+        if self.name == "cuda" and "tf32" in self.options:
+            options["use_tf32"] = str(int(self.uses_tf32))
+        return options
+
+    def with_options(self, options: Mapping[str, str]) -> ProviderSpec:
+        return ProviderSpec(self.name, {**self.options, **options})
+
+
+def parse_providers(providers: str | Sequence[str]) -> list[ProviderSpec]:
+    texts = providers.split(",") if isinstance(providers, str) else providers
+    specs = [parse_provider(text) for text in texts if text.strip()]
+    if not specs:
+        raise InputError("no provider was named: try --providers cpu,triton")
+    return specs
+
+
+def parse_provider(text: str) -> ProviderSpec:
+    name, _, rest = text.strip().partition(":")
+    name = name.strip().lower().removesuffix("executionprovider")
+    if name == "recorded":
+        if not rest.strip():
+            raise InputError("a recording needs its path: recorded:PATH")
+        return ProviderSpec(name, {"path": rest.strip()})
+    return ProviderSpec(name, dict(_parse_option(name, part) for part in rest.split(":") if part.strip()))
+
+
+def _parse_option(provider: str, text: str) -> tuple[str, str]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not value:
+        raise InputError(f"the option {text.strip()!r} of {provider} needs a value, as in cpu:opt=none")
+    key = key if "." in key else key.lower()
+    key = "tf32" if key == "use_tf32" else key
+    if key in _CHOICES:
+        value = _SWITCH.get(value.lower(), value) if key == "tf32" else value.lower()
+        if value not in _CHOICES[key]:
+            raise InputError(f"{provider}:{key}={value} is unknown: {key} is one of {', '.join(_CHOICES[key])}")
+    if key == "threads" and not value.isdecimal():
+        raise InputError(f"{provider}:threads={value} is not a whole number")
+    # These providers would ignore an option that they do not know. None of them uses TF32, so "off" is true of all.
+    known = _KNOWN_OPTIONS.get(provider)
+    is_config = provider == "cpu" and "." in key
+    if known is not None and key not in known and not is_config and (key, value) != ("tf32", "off"):
+        offer = f"it takes {', '.join(known)}" if known else "it takes none"
+        raise InputError(f"unknown option {key!r} for {provider}: {offer}")
+    return key, value

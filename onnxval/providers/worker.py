@@ -1,0 +1,121 @@
+"""The process in which a provider runs, so that its crash or hang cannot take the others with it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from onnxval.errors import InputError, ProviderError
+from onnxval.load.model import Value, load_model
+from onnxval.providers import wire
+from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session
+from onnxval.providers.local import local_provider
+from onnxval.providers.spec import parse_provider
+
+_BATCH_BYTES = 4 << 20
+_BATCH_TENSORS = 256
+_OUT_OF_MEMORY = ("bad_alloc", "bad allocation", "failed to allocate", "out of memory", "can't allocate", "memoryerror")
+
+
+class Server:
+    """Each public method is a request that `remote.py` can make."""
+
+    def __init__(self, on_node: Callable[[str], None]):
+        self._on_node = on_node
+        self._handles = itertools.count()
+        self._provider: Provider | None = None
+        self._sessions: dict[int, Session] = {}
+        self._taps: dict[int, Iterator[tuple[str, Value]]] = {}
+
+    def open(self, spec: str, kernels: str | None, libraries: list[str], folder: str) -> dict[str, str]:
+        self.reset()
+        os.chdir(folder)
+        settings = ProviderSettings(kernels, tuple(libraries))
+        self._provider = local_provider(parse_provider(spec), settings, self._on_node)
+        return self._provider.info()
+
+    def passes(self) -> list[str]:
+        assert self._provider is not None
+        return self._provider.passes()
+
+    def reset(self) -> None:
+        for handle in list(self._sessions):
+            self.unload(handle)
+
+    def load(self, path: str, spec: str) -> int:
+        assert self._provider is not None
+        handle = next(self._handles)
+        self._sessions[handle] = self._provider.load(load_model(path), parse_provider(spec))
+        return handle
+
+    def unload(self, handle: int) -> None:
+        self._taps.pop(handle, None)
+        self._sessions.pop(handle).close()
+
+    def run(self, handle: int, inputs: Arrays) -> dict[str, Value]:
+        return self._sessions[handle].run(inputs)
+
+    def placement(self, handle: int) -> dict[str, str]:
+        return self._sessions[handle].placement()
+
+    def idle_reason(self, handle: int) -> str | None:
+        return self._sessions[handle].idle_reason()
+
+    def tap(self, handle: int, inputs: Arrays, budget: int) -> list[list[str]]:
+        tap = self._sessions[handle].tap(inputs, budget)
+        self._taps[handle] = tap.tensors
+        return [sorted(tap.names), sorted(tap.loose), tap.notes]
+
+    def pull(self, handle: int, singly: bool) -> list[tuple[str, Value]]:
+        """The next few tensors of the session's tap; none at its end."""
+        batch, size = [], 0
+        for name, value in self._taps[handle]:
+            batch.append((name, value))
+            size += wire.size_of(value)
+            if singly or size >= _BATCH_BYTES or len(batch) >= _BATCH_TENSORS:
+                break
+        return batch
+
+
+def _describe(error: Exception) -> dict[str, Any]:
+    if isinstance(error, InputError):
+        return {"error": str(error), "kind": "input", "node": None}
+    known = isinstance(error, ProviderError)
+    message = str(error) if known else f"{type(error).__name__}: {error}"
+    if not known and os.environ.get("ONNXVAL_DEBUG"):
+        traceback.print_exception(error)
+    kind = "memory" if any(sign in message.lower() for sign in _OUT_OF_MEMORY) else getattr(error, "kind", "error")
+    return {"error": message, "kind": kind, "node": getattr(error, "node", None)}
+
+
+def serve(scratch: str) -> None:
+    # The parent handles Ctrl-C. Whatever a kernel prints must stay out of the replies.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    tempfile.tempdir = scratch
+    server = Server(lambda node: wire.send(replies, {"at": node}))
+    try:
+        while True:
+            method, arguments = wire.receive(requests)
+            try:
+                reply = {"result": getattr(server, method)(*arguments)}
+            except Exception as error:
+                reply = _describe(error)
+            sys.stdout.flush()
+            wire.send(replies, reply)
+            del reply, arguments
+    except (EOFError, BrokenPipeError):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
