@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
+import torch
 
 from onnxval.errors import InputError, ProviderError
 from onnxval.interpreter.control_flow import CONTROL_FLOW
@@ -23,8 +24,8 @@ FALLBACK = "cpu"
 class Interpreter:
     """Each node runs in the first of the labelled tables that covers it, or else on ONNX Runtime's CPU provider.
 
-    `ran_on` gives each node's label, with inner nodes as `<outer>/<inner>`; If, Loop, Scan and function calls carry that of
-    the last layer. `layer_calls` counts calls by label and operator. Both accumulate over runs.
+    `ran_on` gives each node's label, with inner nodes as `<outer>/<inner>`; If, Loop, Scan and function calls carry
+    that of the last layer. `layer_calls` counts calls by label and operator. Both accumulate over runs.
     """
 
     def __init__(
@@ -80,7 +81,8 @@ class Interpreter:
                 raise
             except Exception as error:
                 cause = str(error) if isinstance(error, KernelError) else f"{type(error).__name__}: {error}"
-                raise ProviderError(f"the node {name!r} ({node.op_type}) failed: {cause}", node=name) from error
+                kind = "memory" if isinstance(error, MemoryError | torch.OutOfMemoryError) else "error"
+                raise ProviderError(f"the node {name!r} ({node.op_type}) failed: {cause}", kind, name) from error
             self.ran_on[name] = label
             self.layer_calls[label, node.op_type] += 1
             scope.update(zip(node.outputs, results, strict=True))

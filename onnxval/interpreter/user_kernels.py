@@ -81,6 +81,8 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*inputs: Any, output_count: int, device: Any, **attributes: Any) -> Any:
         try:
             returned = function(*map(own_copy, inputs), **attributes)
+            if torch.device(device).type == "cuda":
+                torch.cuda.synchronize(device)  # or a bad access would surface at some later node
         except Unsupported:
             raise
         except (Exception, SystemExit) as error:

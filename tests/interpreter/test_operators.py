@@ -51,7 +51,7 @@ CASES = [
     ("Pad", [X, i64(3, 1), None, i64(-1)], {"mode": "wrap", "opset": 19}),
     ("Pad", [i64(1), i64(1, 1), np.array(2**62 + 1)], {}),
     ("Pad", [X > 0, i64(0, 0, 1, 0, 0, 1), np.array(True)], {}),
-    ("Reshape", [EMPTY, i64(2, 0, -1)], {}),
+    ("Reshape", [EMPTY, i64(-1, 2, 2)], {}),
     ("Reshape", [EMPTY, i64(0, -1)], {}),
     ("Reshape", [f32(1), i64()], {}),
     ("Flatten", [EMPTY], {"axis": -1}),

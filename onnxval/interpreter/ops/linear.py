@@ -1,7 +1,7 @@
 """Matrix products and convolutions.
 
-Convolutions are built from matrix products. torch's own are slow in float64 and unfold whole images there, and cuDNN may
-choose Winograd or FFT algorithms, whose errors are not those of a sum of products.
+Convolutions are built from matrix products. torch's own are slow in float64 and unfold whole images there, and cuDNN
+may choose Winograd or FFT algorithms, whose errors are not those of a sum of products.
 """
 
 from __future__ import annotations

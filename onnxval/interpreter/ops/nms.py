@@ -24,7 +24,7 @@ def corners(boxes: Array, center_point_box: int = 0) -> Array:
 
 
 def iou(a: Array, b: Array) -> Array:
-    """Of boxes from `corners`, which broadcast against each other; 0 where they do not overlap or either has no area."""
+    """Of boxes from `corners`, broadcast against each other; 0 where they do not overlap or either has no area."""
     with np.errstate(all="ignore"):
         height, width = (np.minimum(a[..., i + 2], b[..., i + 2]) - np.maximum(a[..., i], b[..., i]) for i in (0, 1))
         area_a, area_b = ((box[..., 2] - box[..., 0]) * (box[..., 3] - box[..., 1]) for box in (a, b))
