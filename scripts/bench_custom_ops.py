@@ -39,16 +39,19 @@ WITH_RESIZE = """(uint8[N, H, W, 3] images) => (float[N, 3, 640, 640] y)
     centred = Sub(scaled, mean)
     y = Div(centred, std)
 }"""
-WITH_GRID_SAMPLE = """(float[8, 3, 1080, 1920] images, float[8, 3, 3] matrices, float[1, 409600, 3] pixels)
+WITH_GRID_SAMPLE = """(float[8, 3, 1080, 1920] images, float[8, 3, 3] matrices, float[3, 409600] pixels)
     => (float[8, 3, 640, 640] y)
-    <int64[2] parts = {2, 1}, int64[4] shape = {8, 640, 640, 2}, float[2] half = {959.5, 539.5}, float one = {1}> {
-    transposed = Transpose<perm = [0, 2, 1]>(matrices)
-    projected = MatMul(pixels, transposed)
-    xy, depth = Split<axis = 2>(projected, parts)
-    coordinates = Div(xy, depth)
-    scaled = Div(coordinates, half)
-    flat = Sub(scaled, one)
-    grid = Reshape(flat, shape)
+    <int64[2] first = {0, 1}, int64[1] last = {2}, int64[4] shape = {8, 640, 640, 2},
+     float[2, 1] half = {959.5, 539.5}, float one = {1}> {
+    upper = Gather<axis = 1>(matrices, first)
+    lower = Gather<axis = 1>(matrices, last)
+    scaled = Div(upper, half)
+    projected = MatMul(scaled, pixels)
+    depth = MatMul(lower, pixels)
+    divided = Div(projected, depth)
+    centred = Sub(divided, one)
+    pairs = Transpose<perm = [0, 2, 1]>(centred)
+    grid = Reshape(pairs, shape)
     y = GridSample<mode = "%s", align_corners = 1>(images, grid)
 }"""
 
@@ -90,7 +93,7 @@ def rows() -> Iterator[Row]:
 def shortcut_milliseconds(text: str, inputs: dict[str, torch.Tensor], output: torch.Tensor) -> float:
     model = onnx.parser.parse_model(f'<ir_version: {IR_VERSION}, opset_import: ["": {OPSET}]> shortcut {text}')
     y, x = torch.meshgrid(*(torch.arange(side, device="cuda").float() for side in SIZE), indexing="ij")
-    known = inputs | {"pixels": torch.stack([x, y, torch.ones_like(x)], -1).reshape(1, -1, 3)}
+    known = inputs | {"pixels": torch.stack([x, y, torch.ones_like(x)]).reshape(3, -1)}
     return ort_cuda_milliseconds(model, {spec.name: known[spec.name] for spec in model.graph.input}, [output])
 
 

@@ -15,7 +15,7 @@ import triton.language as tl
 from onnxval_ops.image_tiles import check_sides, plan_tiles, tile_pixels
 from onnxval_ops.launch import EXACT, check_choice, check_tensor, launching, output, span
 
-_GPU_TILE = (4, 128)
+_GPU_TILE = (2, 128)
 
 
 @triton.jit

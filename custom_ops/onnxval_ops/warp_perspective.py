@@ -23,7 +23,7 @@ _FAR = tl.constexpr(float(LONGEST_SIDE))
 _NEAR = tl.constexpr(2.0**-24)
 _QUARTER_PI = tl.constexpr(math.pi / 4)
 # Rows × columns of a program, by taps per axis: the more taps a pixel keeps in registers, the fewer pixels a thread.
-_GPU_TILES = {1: (16, 32), 2: (8, 32), 4: (4, 32), 8: (4, 32)}
+_GPU_TILES = {1: (8, 32), 2: (4, 32), 4: (4, 32), 8: (4, 32)}
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 import numpy as np
 import onnx
 import pytest
-
 from expansions import expand, homographies, noise
+
 from graphs import normal, parse
 from onnxval.interpreter.run import Interpreter
 from onnxval.interpreter.table import OPERATORS

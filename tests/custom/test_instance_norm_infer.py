@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-
 from expansions import expand, launch
+
 from graphs import normal
 from onnxval_models.functions import call_model
 from onnxval_ops.instance_norm_infer import instance_norm_infer

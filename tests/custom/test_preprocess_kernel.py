@@ -2,8 +2,8 @@ import cv2
 import numpy as np
 import pytest
 import torch
-
 from expansions import expand, launch, noise
+
 from onnxval_ops.preprocess import preprocess
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

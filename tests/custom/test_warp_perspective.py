@@ -2,8 +2,8 @@ import cv2
 import numpy as np
 import pytest
 import torch
-
 from expansions import expand, homographies, launch, noise
+
 from onnxval_models.functions import BORDERS, INTERPOLATIONS
 from onnxval_ops.warp_perspective import warp_perspective
 

@@ -56,8 +56,10 @@ def WarpPerspective(
     rows = op.Unsqueeze(op.Cast(op.Range(0, op.Gather(target, 0), 1), to=FLOAT.dtype), [1])
     columns = op.Cast(op.Range(0, op.Gather(target, 1), 1), to=FLOAT.dtype)
     entries = op.Unsqueeze(op.Transpose(matrices, perm=[2, 1, 0]), [3, 4])
-    projected = (op.Gather(entries, 0) * columns + op.Gather(entries, 1) * rows) + op.Gather(entries, 2)
-    divided = op.Slice(projected, [0], [2]) / op.Slice(projected, [2], [3])
+    upper = op.Gather(entries, [0, 1], axis=1)
+    lower = op.Gather(entries, [2], axis=1)
+    projected = (op.Gather(upper, 0) * columns + op.Gather(upper, 1) * rows) + op.Gather(upper, 2)
+    divided = projected / ((op.Gather(lower, 0) * columns + op.Gather(lower, 1) * rows) + op.Gather(lower, 2))
     coordinates = op.Min(op.Where(divided > -FAR, divided, -FAR), FAR)
 
     # Offsets and weights gain a first axis: the K taps along one image axis.

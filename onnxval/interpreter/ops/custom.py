@@ -53,17 +53,19 @@ class Taps:
     weights: Tensor
 
 
-def warp_taps(
-    matrices: Tensor, extents: Sequence[int], size: Sequence[int], interpolation: str, border: str, dtype: torch.dtype
-) -> tuple[Taps, Taps]:
-    """The taps down the rows and along the columns of images whose height and width are `extents`."""
-    require(interpolation in _TAPS, f"the interpolation {interpolation!r}")
+def project(matrices: Tensor, size: Sequence[int]) -> Tensor:
+    """matrix·(x, y, 1) for every output pixel, as [3, M, height, width]."""
     entries = matrices.float().permute(2, 1, 0)[..., None, None]
     rows, columns = (torch.arange(side, dtype=torch.float32, device=matrices.device) for side in size)
-    x, y, depth = (entries[0] * columns + entries[1] * rows[:, None]) + entries[2]
+    return (entries[0] * columns + entries[1] * rows[:, None]) + entries[2]
+
+
+def warp_taps(images: Tensor, x: Tensor, y: Tensor, interpolation: str, border: str) -> tuple[Taps, Taps]:
+    """The taps down the rows and along the columns of NHWC `images`, for samples at these coordinates."""
+    require(interpolation in _TAPS, f"the interpolation {interpolation!r}")
     return (
-        _axis_taps(y / depth, extents[0], _TAPS[interpolation], border, dtype),
-        _axis_taps(x / depth, extents[1], _TAPS[interpolation], border, dtype),
+        _axis_taps(y, images.shape[1], _TAPS[interpolation], border, images.dtype),
+        _axis_taps(x, images.shape[2], _TAPS[interpolation], border, images.dtype),
     )
 
 
@@ -143,7 +145,8 @@ def warp_perspective(
 ) -> Tensor:
     dtype = torch.promote_types(images.dtype, torch.float32)
     samples = permuted(images, layout, "NHWC").to(dtype) - zero_point
-    taps = warp_taps(matrices, samples.shape[1:3], size, interpolation, border, dtype)
+    x, y, depth = project(matrices, size)
+    taps = warp_taps(samples, x / depth, y / depth, interpolation, border)
     blended = blend_taps(samples, warp_sources(images, matrices, index), *taps, border_value)
     warped = blended.to(images.dtype) if images.is_floating_point() else to_levels(blended, zero_point, images.dtype)
     return permuted(warped, "NHWC", layout).contiguous()
