@@ -23,7 +23,8 @@ def run_if(node: ir.Node, inputs: Sequence[Any], run: RunGraph, device: Device) 
 
 def run_loop(node: ir.Node, inputs: Sequence[Any], run: RunGraph, device: Device) -> list[Any]:
     body = node.attributes["body"].as_graph()
-    trips, condition, *carried = [*inputs, *[None] * (2 - len(inputs))]
+    trips, condition = [*inputs, None, None][:2]
+    carried = list(inputs[2:])
     if condition is None:
         condition = _bookkeeping(True, body.inputs[1], device)
     rounds = []

@@ -1,7 +1,7 @@
 """Tables of operator functions, and calling one for a node.
 
 A function takes the ONNX inputs by position (None if omitted) and the attributes as keywords, and returns a tensor, or
-a tuple of them; a list is one sequence. It never writes to its inputs. It also gets any of these keywords that it names:
+a tuple of them; a list is one sequence. It never writes to its inputs. It also gets these keywords if it names them:
 
     opset          the opset of the node's domain
     output_count   how many outputs the node has

@@ -1,10 +1,10 @@
 from pathlib import Path
 
 import pytest
-
 from conformance.exceptions import IN_ANY_TYPE, IN_FLOAT64
 from conformance.harness import load_cases, run_case
 from conformance.widened import float64_table
+
 from onnxval.interpreter.table import OPERATORS
 
 DOCS = Path(__file__).parents[2] / "docs" / "operators.md"

@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from interpreter.nodes import assert_like_ort, f32, i64, make_node, on_table, pick
 
 from graphs import normal
-from interpreter.nodes import assert_like_ort, f32, i64, make_node, on_table, pick
 from onnxval.interpreter.table import Unsupported
 
 X = normal(2, 3, 4)
@@ -34,6 +34,7 @@ CASES = [
     ("Div", [WHOLE, np.array([3, -3, -1, 7], np.int32)], {}),
     ("Mod", [WHOLE, np.array([3, -3, -1, 7], np.int32)], {}),
     ("Add", [np.array([2**32 - 1], np.uint32)] * 2, {}),
+    ("Clip", [SPECIAL, np.array(0, np.float32)], {}),
     ("Clip", [X], {"opset": 7, "min": -0.5}),
     ("Clip", [X, None, np.array(0.2, np.float32)], {"opset": 11}),
     ("Clip", [i64(2**60 + 1, -5), np.array(0), np.array(2**60 + 3)], {}),
@@ -52,7 +53,7 @@ CASES = [
     ("Pad", [i64(1), i64(1, 1), np.array(2**62 + 1)], {}),
     ("Pad", [X > 0, i64(0, 0, 1, 0, 0, 1), np.array(True)], {}),
     ("Reshape", [EMPTY, i64(-1, 2, 2)], {}),
-    ("Reshape", [EMPTY, i64(0, -1)], {}),
+    ("Reshape", [EMPTY, i64(0, 0, 7)], {}),
     ("Reshape", [f32(1), i64()], {}),
     ("Flatten", [EMPTY], {"axis": -1}),
     ("Expand", [X[:, :1], i64(5, 1, 0, 1)], {}),
@@ -94,6 +95,11 @@ CASES = [
 @pytest.mark.parametrize(("op_type", "inputs", "keywords"), CASES, ids=[case[0] for case in CASES])
 def test_like_ort(device, op_type, inputs, keywords):
     assert_like_ort(device, op_type, *inputs, **keywords)
+
+
+def test_clip_without_a_bound_stops_at_the_largest_float16(device):
+    inputs = [np.array([np.inf, -1], np.float16), np.array(0, np.float16)]
+    assert on_table(make_node("Clip", inputs), inputs, device)[0].tolist() == [65504, 0]
 
 
 def test_slice(device):

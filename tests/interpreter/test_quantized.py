@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from interpreter.nodes import assert_like_ort, make_node, on_table, widened
 
 from graphs import normal
-from interpreter.nodes import assert_like_ort, make_node, on_table, widened
 from onnxval.interpreter.ops.quantization import unrounded
 from onnxval.interpreter.replay import replay
 from onnxval.interpreter.tensors import to_numpy, to_torch

@@ -8,9 +8,9 @@ import onnx
 import onnxruntime as ort
 import pytest
 import torch
+from interpreter.nodes import i64, make_node
 
 from graphs import normal, parse
-from interpreter.nodes import i64, make_node
 from onnxval.errors import InputError, ProviderError
 from onnxval.interpreter.replay import replay
 from onnxval.interpreter.run import Interpreter

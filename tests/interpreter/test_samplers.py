@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from interpreter.nodes import assert_like_ort, f32, i64, pick
 
 from graphs import normal
-from interpreter.nodes import assert_like_ort, f32, i64, pick
 
 MODES = [
     "half_pixel",

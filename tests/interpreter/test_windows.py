@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from interpreter.nodes import assert_like_ort, pick
 
 from graphs import normal
-from interpreter.nodes import assert_like_ort, pick
 
 
 def random_window(rng, dilated=True):

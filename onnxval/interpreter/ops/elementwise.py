@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from onnxval.interpreter.element_types import moved, require
+from onnxval.interpreter.element_types import moved, require, tensors_only, widen
 from onnxval.interpreter.table import operator
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
@@ -108,13 +108,20 @@ def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     return x << y if direction == "LEFT" else x >> y
 
 
-@operator("Clip")
-def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    """The bounds are attributes before opset 11. Where they cross, `max` wins."""
+@operator("Clip", types=tensors_only)
+def clip(
+    x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None, *, native: bool = False
+) -> Tensor:
+    """The bounds are attributes before opset 11. Where they cross, `max` wins. A missing one still clips infinity."""
+    require(x.dtype != torch.uint64, "arithmetic in uint64")
+    if x.is_floating_point():
+        largest = torch.finfo(torch.float32 if x.dtype == torch.float64 and not native else x.dtype).max
+        min, max = -largest if min is None else min, largest if max is None else max
+    y = widen(x)
     for bound, limit in ((min, torch.maximum), (max, torch.minimum)):
         if bound is not None:
-            x = limit(x, torch.as_tensor(bound, dtype=x.dtype, device=x.device).reshape(()))
-    return x
+            y = limit(y, torch.as_tensor(bound, dtype=y.dtype, device=y.device).reshape(()))
+    return y.to(x.dtype)
 
 
 @operator("Where", since=9, types=moved)
