@@ -39,13 +39,18 @@ def is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in FLOATS
 
 
-def as_numbers(value: Any) -> torch.Tensor | None:
-    """A tensor or array of any real type as a tensor that can be subtracted; None for text and the like."""
+def is_real(value: Any) -> bool:
+    """Whether a tensor or array holds real numbers, unlike text."""
+    return numpy_type(value).kind not in "OSUTc"
+
+
+def as_numbers(value: Any) -> torch.Tensor:
+    """A tensor or array of any real type as a tensor that can be subtracted."""
     if is_float(value):
         return value
     if isinstance(value, torch.Tensor):
-        return None if value.is_complex() else value.to(torch.float32 if value.element_size() <= 2 else torch.float64)
-    return None if value.dtype.kind in "OSUT" else torch.from_numpy(value.astype(np.float32))
+        return value.to(torch.float32 if value.element_size() <= 2 else torch.float64)
+    return torch.from_numpy(value.astype(np.float32))
 
 
 def working_type(*tensors: torch.Tensor) -> torch.dtype:
@@ -170,10 +175,10 @@ def measure(name: str, expected: Value, actual: Value, device: Device | None = N
         return Difference(name, elements, max(elements, 1), mismatch=mismatch)
     if _same_memory(expected, actual):
         return Difference(name, elements)
-    left, right = as_numbers(expected), as_numbers(actual)
-    if left is None or right is None:
+    if not is_real(actual):
         differing = int(np.count_nonzero(to_numpy(expected) != to_numpy(actual)))
         return Difference(name, elements, differing, mismatch=f"{differing} other values" if differing else None)
+    left, right = as_numbers(expected), as_numbers(actual)
     tally, dtype = Tally(name, elements, actual.dtype if is_float(actual) else None), working_type(left, right)
     for start, (left_chunk, right_chunk) in chunks(left, right):
         tally.add(start, left_chunk.to(dtype), right_chunk.to(dtype))
@@ -233,9 +238,9 @@ def heat_map(name: str, expected: Value, actual: Value) -> HeatMap | None:
     expected, actual = to_torch(expected), to_torch(actual)
     if not (_is_tensor(expected) and _is_tensor(actual)) or describe_mismatch(expected, actual):
         return None
-    left, right = as_numbers(expected), as_numbers(actual)
-    if left is None or right is None or left.numel() == 0:
+    if not is_real(actual) or 0 in actual.shape:
         return None
+    left, right = as_numbers(expected), as_numbers(actual)
     height, width = (1, 1, *left.shape)[-2:]
     errors = torch.zeros(height, width, dtype=torch.float64)
     planes = (side.reshape(-1, height, width).split(max(1, _CPU_CHUNK // (height * width))) for side in (left, right))

@@ -34,8 +34,28 @@ _CASES = {
     **{op: (f"y = {op}(x, w)", {"x": WIDE, "w": WIDE[::-1] + 0.01}) for op in ("Add", "Sub", "Mul", "Max", "PRelu")},
     **{
         op: (f"y = {op}(x)", {"x": WIDE, "opset": 20})
-        for op in "Relu Sigmoid Tanh Erf Gelu Softplus Softsign Elu Selu HardSigmoid HardSwish Mish LeakyRelu "
-        "Sin Cos Tan Atan Asinh Floor Round".split()  # noqa: SIM905
+        for op in [
+            "Relu",
+            "Sigmoid",
+            "Tanh",
+            "Erf",
+            "Gelu",
+            "Softplus",
+            "Softsign",
+            "Elu",
+            "Selu",
+            "HardSigmoid",
+            "HardSwish",
+            "Mish",
+            "LeakyRelu",
+            "Sin",
+            "Cos",
+            "Tan",
+            "Atan",
+            "Asinh",
+            "Floor",
+            "Round",
+        ]
     },
     **{op: (f"y = {op}(x)", {"x": np.abs(WIDE) + 0.01}) for op in ("Sqrt", "Log", "Reciprocal")},
     **{op: (f"y = {op}(x)", {"x": WIDE / 4}) for op in ("Exp", "Sinh")},
@@ -77,7 +97,7 @@ _CASES = {
     "InstanceNormalization": ("y = InstanceNormalization(x, w, b)", {"x": IMAGE + 2, "w": CHANNEL, "b": SHIFT}),
     "large InstanceNormalization": (
         "y = InstanceNormalization(x, w, b)",
-        {"x": (uniform(1, 2, 400, 400) * 4).round() / 5, "w": CHANNEL[:2], "b": SHIFT[:2]},
+        {"x": (uniform(1, 2, 400, 400) * 255).round() / 255, "w": CHANNEL[:2], "b": SHIFT[:2]},
     ),
     "GroupNormalization": (
         "y = GroupNormalization<num_groups=4>(x, w, b)",

@@ -11,7 +11,6 @@ from onnxval.interpreter.table import Unsupported
 from onnxval.interpreter.tensors import Device, to_torch
 from onnxval.judge.oracle import (  # noqa: F401  (importing a family registers its rules)
     custom,
-    custom,
     elementwise,
     movement,
     normalisations,
@@ -81,10 +80,11 @@ def check(
         for value, expected, actual in zip(node.outputs, estimates, outputs, strict=False)
         if actual is not None
     ]
+    notes = [*(item.note for item in estimates), *(error.note for error in errors)]
     nothing = OwnError(provider, Difference(node.outputs[0].name or ""))
     worst = max(errors, key=lambda error: (error.allowance_used, error.difference.differing), default=nothing)
     if not worst.outside:
-        worst.note = next((error.note for error in errors if error.note), None)
+        worst.note = next(filter(None, notes), None)
         worst.precision = next((error.precision for error in errors if error.precision), None)
     return worst
 

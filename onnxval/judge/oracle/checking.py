@@ -13,7 +13,8 @@ from onnxval.report import Difference, OwnError
 
 # GPUs flush subnormal terms to zero, so errors this small never count.
 _NEGLIGIBLE = {torch.float32: 2.0**-100, torch.float64: 2.0**-1000}
-# As relative L2, this is far above what float32 leaves and far below one rounding to a half.
+# As relative L2: what float32 usually stays under, and what lies far above that yet far below one rounding to a half.
+_USUAL_FLOAT32 = 2.0**-20
 _BEYOND_FLOAT32 = 2.0**-17
 OTHER_SIDE = "on the other side of a rounding tie or a boundary"
 
@@ -28,7 +29,7 @@ def check_output(name: str, estimate: Estimate, observed: Any, provider: str) ->
         return _check_equal(measure(name, held, observed), provider)
     error = _check_within(name, estimate, observed, provider)
     if not error.outside:
-        if error.allowance_used * estimate.widening > 1:
+        if error.allowance_used * estimate.widening > 1 and error.difference.relative_l2 > _USUAL_FLOAT32:
             error.precision = estimate.precision
         if estimate.dtype in HALF_TYPES and error.difference.relative_l2 > _BEYOND_FLOAT32:
             error.precision = "low-precision"
@@ -49,9 +50,8 @@ def _check_equal(difference: Difference, provider: str) -> OwnError:
 
 def _check_within(name: str, estimate: Estimate, observed: Any, provider: str) -> OwnError:
     expected, actual = as_numbers(estimate.held), as_numbers(observed)
-    assert expected is not None and actual is not None
     dtype = working_type(expected, actual)
-    unit_type = HALF_TYPES.get(estimate.dtype, observed.dtype) if is_float(observed) else None  # type: ignore[arg-type]
+    unit_type = HALF_TYPES.get(estimate.dtype, observed.dtype) if is_float(observed) else None
     tally = Tally(name, expected.numel(), unit_type)
     result = OwnError(provider, tally.difference)
     extras = [part.to(expected.device) for part in (estimate.spread, estimate.ties) if part is not None]
@@ -99,7 +99,7 @@ def _shares_with_non_finite(
     if spread is not None:
         right |= ~spread.isfinite() & (finite | ~actual.isfinite())
     if is_float(estimate.held):
-        limits = torch.finfo(HALF_TYPES.get(estimate.dtype, estimate.held.dtype))  # type: ignore[arg-type]
+        limits = torch.finfo(HALF_TYPES.get(estimate.dtype, estimate.held.dtype))
         reach = expected.double() * actual.sign() + allowance
         right |= finite & actual.isinf() & (reach > limits.max)
     return shares.where(finite & actual.isfinite(), torch.inf).masked_fill_(right, 0)

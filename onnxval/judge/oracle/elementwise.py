@@ -34,7 +34,7 @@ _FUNCTION_UNITS = {op_type: units for op_types, units in _FUNCTIONS.items() for 
 
 
 def _size(item: Estimate) -> torch.Tensor:
-    return as_numbers(item.held).abs().to(item.spread_type)  # type: ignore[union-attr]
+    return as_numbers(item.held).abs().to(item.spread_type)
 
 
 def _in_own_type(call: Call) -> Any:
@@ -120,7 +120,7 @@ def function(call: Call) -> Estimate:
     value = call.run(call.values)[0]
     own = None
     if of_argument:
-        own = total(item.held.abs() for item in call.given).mul_(of_argument * unit)  # type: ignore[union-attr]
+        own = total(item.held.abs() for item in call.given).mul_(of_argument * unit)
     spread = total([own, sensitivity(call, value)])
     return call.result(value, spread, of_result * unit, absolute * unit, nan_is_open=call.node.op_type != "Sqrt")
 
@@ -150,7 +150,7 @@ def power(call: Call) -> Estimate:
     size = value.abs()
     own = torch.xlogy(size, size).abs_().mul_(4)
     if call.node.op_type == "Pow":
-        own += size * as_numbers(call[1].held).abs() * 8  # type: ignore[union-attr]
+        own += size * as_numbers(call[1].held).abs() * 8
     spread = total([own.mul_(UNIT).nan_to_num_(0, 0), sensitivity(call, value)])
     return call.result(value, spread, 8 * UNIT + 2 * half_unit(call.dtype), nan_is_open=True)
 
@@ -190,7 +190,7 @@ def compare(call: Call) -> Estimate:
     slack = total(item.allowance for item in call.given)
     if slack is None:
         return call.unrounded(value)
-    gap = (as_numbers(call[0].value) - as_numbers(call[1].value)).abs_()  # type: ignore[operator]
+    gap = (as_numbers(call[0].value) - as_numbers(call[1].value)).abs_()
     return decided(call, value, ~(gap > slack) & (slack != 0))
 
 

@@ -16,7 +16,10 @@ from onnxval.load.model import Value
 
 # The unit of every allowance: the largest relative error of one rounding to float32.
 UNIT = 2.0**-24
-HALF_TYPES = {ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16}
+HALF_TYPES: dict[ir.DataType | None, torch.dtype] = {
+    ir.DataType.FLOAT16: torch.float16,
+    ir.DataType.BFLOAT16: torch.bfloat16,
+}
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE, *HALF_TYPES)
 _ONNX_TYPES = {torch_type: ir.DataType.from_numpy(dtype) for dtype, torch_type in TORCH_TYPES.items()}
 
@@ -54,6 +57,8 @@ class Estimate:
     # The reduced arithmetic that the allowance admits, and how many times wider that made it.
     precision: str | None = None
     widening: float = 1.0
+    # What to say of a provider that meets this estimate, where it is not the oracle's first.
+    note: str | None = None
 
     @classmethod
     def exactly(cls, value: Value, device: Device = "cpu", dtype: Any = None) -> Estimate:

@@ -91,7 +91,7 @@ def where(call: Call) -> list[Estimate]:
     (result,) = moved(call, (1, 2))
     if not call[0].is_exact:
         either_way = (call[0].bound() > 0).expand(result.held.shape)
-        jump = distance(as_numbers(call[1].held), as_numbers(call[2].held))  # type: ignore[arg-type]
+        jump = distance(as_numbers(call[1].held), as_numbers(call[2].held))
         jump = (jump + call[1].bound() + call[2].bound()).where(either_way, 0)
         result.spread, result.ties = total([result.spread, jump.to(result.spread_type)]), either_way
     return [result]

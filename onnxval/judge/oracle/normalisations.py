@@ -41,7 +41,7 @@ class Standardised:
         variance = average(squares)
         cancelled = mean.abs() * torch.minimum(mean.abs(), _ONE_PASS_RANGE * variance.sqrt())
         variance_error = sum_error(call, squares, axes) / count + self.mean_error.square()
-        variance_error += cancelled * call.units(3 * random_units(count)) + variance * call.units(4, 2)
+        variance_error += cancelled * call.units(3 * random_units(min(count, SHORT_SUM))) + variance * call.units(4, 2)
         if carried is not None:
             variance_error += average(carried * (2 * deviation + carried))
         variance += call.attributes.get("epsilon", 1e-9 if call.node.op_type.startswith("MeanVariance") else 1e-5)
@@ -58,7 +58,7 @@ def _scaled(call: Call, value: torch.Tensor, error: torch.Tensor, shape: Sequenc
     scale, bias = (
         item and (item.held.reshape(shape) if shape else item.held).abs() for item in map(call.optional, (1, 2))
     )
-    own = error * scale + (0 if bias is None else bias * call.units(4, 1))  # type: ignore[operator]
+    own = error * scale + (0 if bias is None else bias * call.units(4, 1))
     spread = total([own.reshape(value.shape), sensitivity(call, value, (1, 2))])
     return call.result(value, spread, call.units(4), nan_is_open=True)
 
@@ -122,6 +122,18 @@ def lp_normalisation(call: Call) -> Estimate:
         reach = torch.linalg.vector_norm(x.bound(), order, axes, keepdim=True)
         spread += (x.bound() + value.abs() * reach) / (powers ** (1 / order) - reach).clamp_min_(0)
     return call.result(value, spread, call.units(12, 4), nan_is_open=True)
+
+
+@rule("LRN")
+def local_response_normalisation(call: Call) -> Estimate:
+    """A kernel may slide one running sum along the channels, which keeps the roundings, and NaNs, of all of them."""
+    require(call.is_exact, "an allowance through LRN")
+    x, options = call[0].held, {"alpha": 1e-4, "beta": 0.75, "bias": 1.0} | call.attributes
+    value = call.run(call.values)[0]
+    largest = x.square().amax(1, keepdim=True) * options["alpha"] + options["bias"]
+    base = (x / value).nan_to_num_(1).pow_(1 / options["beta"])
+    spread = value.abs() * (largest / base) * (options["beta"] * call.units(2 * random_units(2 * x.shape[1]), 2))
+    return call.result(value, spread, call.units(32, 2), nan_is_open=True)
 
 
 @rule("Softmax LogSoftmax")

@@ -11,7 +11,7 @@ from onnxval.interpreter.element_types import require
 from onnxval.interpreter.ops.quantization import n_bit_weights
 from onnxval.judge.difference import is_float
 from onnxval.judge.oracle.estimates import Estimate
-from onnxval.judge.oracle.rules import Call, rule, total
+from onnxval.judge.oracle.rules import Call, rule
 from onnxval.judge.oracle.sums import drift_units
 
 _UNITS = 32
@@ -35,9 +35,7 @@ def convolution(call: Call) -> Estimate:
     channels = w.shape[1] if call.node.op_type == "Conv" else len(w) // call.attributes.get("group", 1)
     shape = -1, *[1] * (w.ndim - 2)
     bias = call.optional(2)
-    addend = bias and Estimate(bias.held.reshape(shape), bias.dtype, bias.allowance)
-    if addend is not None and addend.spread is not None:
-        addend.spread = addend.spread.reshape(shape)
+    addend = bias and Estimate(bias.held.reshape(shape), bias.dtype, bias.bound().reshape(shape))
     spreads = kernel > 1 and channels > 1
     return _product(call, lambda x, w: call.run([x, w])[0], channels * kernel, addend, spreads)
 
@@ -71,8 +69,8 @@ def einstein_sum(call: Call) -> Estimate:
 @rule("MatMulNBits")
 def n_bit_product(call: Call) -> Estimate:
     layout = {name: call.attributes.get(name, 4) for name in ("K", "N", "block_size", "bits")}
-    packed, scales, zero_points, groups = [*call.helds, None, None][1:5]
-    weights = call.result(n_bit_weights(packed, scales, zero_points, groups, **layout).T, relative=call.units(2))
+    unpacked = n_bit_weights(call.held(1), call.held(2), call.held(3), call.held(4), **layout)
+    weights = call.result(unpacked.T, relative=call.units(2))
     product = call.step("MatMul", call[0], weights)
     return product if call.optional(5) is None else call.step("Add", product, call[5])
 
@@ -89,9 +87,10 @@ def _product(
     result = call.result(value)
     del value
 
-    plain = call.units(_UNITS, _HALF_UNITS)
+    # Where a few large terms come first, as in attention, every later one is rounded at their size.
+    plain = call.units(_UNITS + math.sqrt(terms), _HALF_UNITS)
     # Terms of one sign add up without cancelling, so a long sum's roundings grow with the result itself.
-    growth = 1.5 * math.sqrt(terms) + (drift_units(terms) if terms > 4 * _UNITS and _is_flat(a) and _is_flat(b) else 0)
+    growth = math.sqrt(terms) + (drift_units(terms) if terms > 4 * _UNITS and _is_flat(a) and _is_flat(b) else 0)
     share, relative = plain, call.units(growth)
     if call.arithmetic.tf32 and not call.units(0, 1):
         share, relative = share + _TF32, relative + _TF32
@@ -112,10 +111,10 @@ def _product(
         largest = spread.flatten(2).amax(2)
         if not largest.isfinite().all():
             largest = spread.flatten(2).nan_to_num(0, 0).amax(2)
-        own_share = _SPREAD_UNITS / _UNITS * min(1.0, call.units(_UNITS, 0.5) / (share + a.relative + b.relative))
+        own_share = call.units(_SPREAD_UNITS, 1 / 8) / (share + a.relative + b.relative)
         spread += (largest * own_share).reshape(*largest.shape, *[1] * (spread.ndim - 2))
     if addend is not None:
-        spread += total([addend.held.abs() * plain, addend.allowance])
+        spread += addend.held.abs() * plain + addend.bound()
     if call.arithmetic.low_precision and size_a.numel():
         spread += _int8_noise(contract, size_a, size_b)
     result.spread = spread

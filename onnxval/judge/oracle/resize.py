@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,9 @@ from onnxval.interpreter.ops.resize import (
     source_coordinates,
 )
 from onnxval.judge.difference import as_numbers, is_float
+from onnxval.judge.oracle.checking import check_output
 from onnxval.judge.oracle.estimates import Estimate
-from onnxval.judge.oracle.rules import Call, distance, rule, total
+from onnxval.judge.oracle.rules import Call, choice, distance, rule, total
 from onnxval.judge.oracle.samplers import COORDINATE, CUBIC_WEIGHT_UNITS, blend_unit, nearby_maximum, slope
 
 # Each of these coordinates is (index + before) * ratio + after.
@@ -34,10 +37,15 @@ _AFFINE_MODES = {
 
 
 class Resizing:
-    """A node's options in the form of the newest opset, and the axes that it changes."""
+    """A node's options in the form of the newest opset, and the axes that it changes.
 
-    def __init__(self, call: Call):
-        given, helds = call.attributes, [*call.helds, None, None, None]
+    ONNX Runtime copies where the shape stays the same, ignores the crop of an axis with scale 1, and aligns corners by
+    the whole output length where the specification has a fractional one. `to_the_letter` does none of these.
+    """
+
+    def __init__(self, call: Call, to_the_letter: bool = False):
+        self.to_the_letter = to_the_letter
+        given, helds = call.attributes, [call.held(position) for position in range(4)]
         self.mode = given.get("mode", "nearest").removeprefix("bi")
         self.transformation = given.get("coordinate_transformation_mode", "half_pixel")
         self.nearest_mode = given.get("nearest_mode", "round_prefer_floor")
@@ -50,12 +58,22 @@ class Resizing:
         else:
             placing = {name: given[name] for name in ("axes", "keep_aspect_ratio_policy") if name in given}
             axes = resolve_axes(shape, *helds[1:4], **placing)
-        is_copy = all(axis.output == axis.length for axis in axes) or any(axis.output == 0 for axis in axes)
-        self.axes = {} if is_copy else {dim: axis for dim, axis in reversed([*enumerate(axes)]) if axis.scale != 1}
+        if to_the_letter and self.transformation == CROP:
+            # A crop's coordinates do not depend on the scale, except that 1 turns them off.
+            axes = [
+                replace(axis, scale=2.0) if axis.scale == 1 and (axis.start, axis.end) != (0, 1) else axis
+                for axis in axes
+            ]
+        is_copy = all(axis.output == axis.length for axis in axes) and not to_the_letter
+        self.axes = {dim: axis for dim, axis in reversed([*enumerate(axes)]) if axis.scale != 1}
+        if is_copy or any(axis.output == 0 for axis in axes):
+            self.axes = {}
 
     def coordinates(self, axis: Axis) -> tuple[torch.Tensor, torch.Tensor]:
         """Where each output index samples, and how far off that may be."""
         coordinates = source_coordinates(axis, self.transformation)
+        if self.to_the_letter and self.transformation == "align_corners" and axis.output > 1:
+            coordinates = coordinates * ((axis.output - 1) / (axis.scale * axis.length - 1))
         largest = coordinates.abs() + 1
         if self.transformation in (CROP, "half_pixel_symmetric"):
             largest += axis.length * (max(abs(axis.start), abs(axis.end)) if self.transformation == CROP else 0.5)
@@ -86,7 +104,7 @@ class Resizing:
         if self.transformation == "align_corners":
             return [(axis.length - 1, axis.output - 1)]
         is_from_sizes = np.float32(axis.output / axis.length) == axis.scale
-        return [(1, axis.scale), (axis.length, axis.output)][: 1 + is_from_sizes]
+        return [(1, axis.scale), (axis.length, axis.output)] if is_from_sizes else [(1, axis.scale)]
 
 
 @rule("Resize Upsample")
@@ -117,6 +135,31 @@ def resize(call: Call) -> Estimate:
     return call.unrounded(levels, spread.floor() + (1 if value.ndim - 1 in resizing.axes else 2))
 
 
+@choice("Resize")
+def resize_to_the_letter(call: Call, estimates: Sequence[Estimate], observed: Sequence[Any]) -> list[Estimate]:
+    """Where ONNX Runtime departs from the specification, a provider may follow either."""
+    usual, literal = Resizing(call), Resizing(call, to_the_letter=True)
+    is_fractional = usual.transformation == "align_corners" and any(
+        abs(axis.scale * axis.length - axis.output) > COORDINATE * axis.output for axis in usual.axes.values()
+    )
+    if observed[0] is None or not is_float(call[0].held) or (usual.axes == literal.axes and not is_fractional):
+        return list(estimates)
+    value = call[0].value
+    for dim, axis in literal.axes.items():
+        coordinates = literal.coordinates(axis)[0]
+        if literal.mode == "nearest":
+            value = value.index_select(dim, nearest_indices(coordinates, axis, literal.nearest_mode).to(value.device))
+        else:
+            value = apply_taps(value, dim, *filter_taps(coordinates, axis, mode=literal.mode, **literal.filter))
+        if literal.transformation == CROP:
+            outside = (coordinates < 0) | (coordinates > axis.length - 1)
+            value = value.masked_fill(along(outside.to(value.device), dim, value.ndim), literal.outside)
+    spread = _nearest_spread(literal, call[0])[0] if literal.mode == "nearest" else _interpolated_spread(call, literal)
+    other = call.result(value, spread, note="it follows the ONNX specification, from which ONNX Runtime departs here")
+    fits = (item for item in (estimates[0], other) if not check_output("", item, observed[0], "").outside)
+    return [next(fits, estimates[0])]
+
+
 def _nearest_spread(resizing: Resizing, x: Estimate) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """The input's allowance as moved, and the jump to the other pixel where there is a choice."""
     choices = {dim: resizing.nearest_choices(axis).to(x.held.device) for dim, axis in resizing.axes.items()}
@@ -126,11 +169,11 @@ def _nearest_spread(resizing: Resizing, x: Estimate) -> tuple[torch.Tensor | Non
     carried = x.bound()
     for dim, ways in choices.items():
         ends = ways.amin(0), ways.amax(0)
-        own = own.index_select(dim, ways[0])  # type: ignore[union-attr]
-        lowest = torch.minimum(*(lowest.index_select(dim, end) for end in ends))  # type: ignore[union-attr]
-        highest = torch.maximum(*(highest.index_select(dim, end) for end in ends))  # type: ignore[union-attr]
+        own = own.index_select(dim, ways[0])
+        lowest = torch.minimum(*(lowest.index_select(dim, end) for end in ends))
+        highest = torch.maximum(*(highest.index_select(dim, end) for end in ends))
         carried = torch.maximum(*(carried.index_select(dim, end) for end in ends))
-    return carried, torch.maximum(distance(lowest, own), distance(highest, own))  # type: ignore[arg-type]
+    return carried, torch.maximum(distance(lowest, own), distance(highest, own))
 
 
 def _interpolated_spread(call: Call, resizing: Resizing) -> torch.Tensor:
@@ -160,5 +203,5 @@ def _crop_jumps(resizing: Resizing, x: Estimate, value: torch.Tensor) -> Any:
         if axis.start:
             near |= coordinates.abs() <= slack
         on_edge |= along(near.to(value.device), dim, value.ndim)
-    peak = float(as_numbers(x.held).abs().nan_to_num(0, 0).max())  # type: ignore[union-attr]
+    peak = float(as_numbers(x.held).abs().nan_to_num(0, 0).max())
     return on_edge * (2 * peak + abs(resizing.outside)) if on_edge.any() else None

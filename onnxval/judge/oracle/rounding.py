@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from onnxval.interpreter.tensors import to_torch
-from onnxval.judge.difference import as_numbers, is_float
+from onnxval.judge.difference import as_numbers, is_float, is_real
 from onnxval.judge.oracle.elementwise import decided
 from onnxval.judge.oracle.estimates import FLOAT_TYPES, HALF_TYPES, UNIT, Estimate, half_unit
 from onnxval.judge.oracle.rules import Call, distance, rule, total
@@ -21,11 +21,9 @@ def stepped(
     """A monotonic step function of x, which is known to within `slack`. ONNX gives NaN no integer."""
     result = call.unrounded(function(x))
     centre, jump = as_numbers(result.held), None
-    if centre is None:
-        return result
     if slack is not None:
         low, high = (as_numbers(function(x + step)) for step in (-slack, slack))
-        jump = torch.maximum(distance(low, centre), distance(high, centre))  # type: ignore[arg-type]
+        jump = torch.maximum(distance(low, centre), distance(high, centre))
         jump = jump.masked_fill_(~slack.isfinite().to(jump.device) & x.isfinite().to(jump.device), torch.inf)
     if result.dtype is not None and result.dtype.is_integer() and x.isnan().any():
         jump = total([jump, torch.where(x.isnan(), torch.inf, 0).to(centre.device)])
@@ -53,9 +51,9 @@ def target_type(call: Call) -> ir.DataType | None:
 @rule("Cast CastLike")
 def cast(call: Call) -> Estimate:
     x, to = call[0], target_type(call)
-    numbers = as_numbers(x.held)
-    if numbers is None or to == ir.DataType.STRING:
+    if not is_real(x.held) or to == ir.DataType.STRING:
         return Estimate.exactly(call.run(call.helds)[0], call.device)
+    numbers = as_numbers(x.held)
     if to in FLOAT_TYPES:
         return _cast_to_float(call, x, numbers.to(call.device), to)
     if to == ir.DataType.BOOL:

@@ -61,6 +61,11 @@ class Call:
     def helds(self) -> list[Any]:
         return [item and item.held for item in self.inputs]
 
+    def held(self, position: int) -> Any:
+        """None for an omitted input."""
+        item = self.optional(position)
+        return item and item.held
+
     @property
     def values(self) -> list[Any]:
         return [item and item.value for item in self.inputs]
@@ -72,7 +77,7 @@ class Call:
 
     def inner(self, op_type: str, *inputs: Estimate | None, **attributes: Any) -> Call:
         """Another operator, as one step of this node."""
-        values = [item and ir.Value(name=f"input_{position}") for position, item in enumerate(inputs)]
+        values = [None if item is None else ir.Value(name=f"input_{position}") for position, item in enumerate(inputs)]
         node = ir.node(op_type, values, attributes, outputs=[ir.Value(name="output")], version=_INNER_OPSET)
         return Call(node, inputs, self.arithmetic, self.device)
 

@@ -17,16 +17,13 @@ from onnxval.judge.oracle.estimates import UNIT, Estimate
 from onnxval.judge.oracle.rules import Call, choice, distance, rule
 
 _IOU_ROUNDING = 16 * UNIT
-
-
-def _numbers(item: Estimate) -> torch.Tensor:
-    return as_numbers(item.held)  # type: ignore[return-value]
+_OTHER_CHOICE = "it chose another of several right answers"
 
 
 def _reach(x: Estimate, axis: int) -> torch.Tensor:
     """How far any element of a row, and so each of its order statistics, may move. Rows with a NaN have no order."""
     reach = x.bound().amax(axis, keepdim=True).nan_to_num(torch.inf, torch.inf)
-    return reach.masked_fill(_numbers(x).isnan().any(axis, keepdim=True), torch.inf)
+    return reach.masked_fill(as_numbers(x.held).isnan().any(axis, keepdim=True), torch.inf)
 
 
 def _indices(indices: torch.Tensor, open_ones: torch.Tensor) -> Estimate:
@@ -37,7 +34,8 @@ def _indices(indices: torch.Tensor, open_ones: torch.Tensor) -> Estimate:
 def _adopted(expected: torch.Tensor, observed: torch.Tensor, valid: torch.Tensor) -> Estimate:
     """The observed indices where they are valid, and something else where they are not."""
     other = expected.where(expected != observed, -1)
-    return Estimate(observed.where(valid, other), ir.DataType.INT64)
+    note = None if torch.equal(expected, observed) else _OTHER_CHOICE
+    return Estimate(observed.where(valid, other), ir.DataType.INT64, note=note)
 
 
 def _fits(estimate: Estimate, observed: Any) -> bool:
@@ -53,7 +51,11 @@ def top_k(call: Call) -> list[Estimate]:
     if values.numel() == 0:
         return [call.unrounded(values), call.unrounded(indices)]
     count, reach = values.shape[axis], _reach(x, axis)
-    ranked = _numbers(x).topk(min(count + 1, x.held.shape[axis]), axis, bool(call.attributes.get("largest", 1))).values
+    ranked = (
+        as_numbers(x.held)
+        .topk(min(count + 1, x.held.shape[axis]), axis, bool(call.attributes.get("largest", 1)))
+        .values
+    )
     close = ~(ranked.diff(dim=axis).abs() > 2 * reach)
     unsorted = not call.attributes.get("sorted", 1)
     spread = reach if reach.any() else None
@@ -64,7 +66,7 @@ def top_k(call: Call) -> list[Estimate]:
 def chosen_top_k(call: Call, estimates: Sequence[Estimate], observed: Sequence[Any]) -> list[Estimate]:
     x, axis = call[0], call.attributes.get("axis", -1)
     best, positions = estimates
-    values, indices = [*observed, None][:2]
+    values, indices = observed[0], observed[-1]
     is_sorted, largest = call.attributes.get("sorted", 1), bool(call.attributes.get("largest", 1))
 
     def in_order_of(chosen: torch.Tensor) -> torch.Tensor:
@@ -77,14 +79,14 @@ def chosen_top_k(call: Call, estimates: Sequence[Estimate], observed: Sequence[A
     inside = indices.clamp(0, x.held.shape[axis] - 1)
     picked = x.held.gather(axis, inside)
     uses = torch.zeros_like(x.held, dtype=torch.int32).scatter_add_(axis, inside, torch.ones_like(inside).int())
-    gap = distance(as_numbers(picked), as_numbers(in_order_of(picked)))  # type: ignore[arg-type]
+    gap = distance(as_numbers(picked), as_numbers(in_order_of(picked)))
     valid = (inside == indices) & (uses.gather(axis, inside) == 1) & ~(gap > 2 * _reach(x, axis))
     return [Estimate(picked, best.dtype, best.spread), _adopted(positions.held, indices, valid)]
 
 
 def _shortfall(call: Call) -> torch.Tensor:
     """How far each element is from winning an ArgMax or ArgMin, beyond what its allowance covers."""
-    x, axis = _numbers(call[0]), call.attributes.get("axis", 0)
+    x, axis = as_numbers(call[0].held), call.attributes.get("axis", 0)
     best = x.amax(axis, keepdim=True) if call.node.op_type == "ArgMax" else x.amin(axis, keepdim=True)
     return distance(x, best.expand_as(x)) - 2 * _reach(call[0], axis)
 
@@ -132,7 +134,7 @@ def chosen_maximum(call: Call, estimates: Sequence[Estimate], observed: Sequence
         offset = coordinate - (own[2 + axis] * window.strides[axis] - window.begin[axis])
         step = window.dilations[axis]
         valid &= (offset >= 0) & (offset % step == 0) & (offset < window.kernel[axis] * step)
-    valid &= ~(distance(_numbers(call[0])[image, channel, *place], _numbers(pooled)) > 2 * pooled.bound())
+    valid &= ~(distance(as_numbers(call[0].held)[image, channel, *place], as_numbers(pooled.held)) > 2 * pooled.bound())
     return [pooled, _adopted(estimates[1].held, indices, valid)]
 
 
@@ -146,7 +148,8 @@ def chosen_boxes(call: Call, estimates: Sequence[Estimate], observed: Sequence[A
     expected, rows = estimates[0].held, observed[0]
     if rows is None or rows.dtype != torch.int64 or rows.shape[1:] != (3,) or torch.equal(rows, expected):
         return list(estimates)
-    return [Estimate(rows, ir.DataType.INT64)] if _is_valid_suppression(call, to_numpy(rows)) else list(estimates)
+    is_valid = _is_valid_suppression(call, to_numpy(rows))
+    return [Estimate(rows, ir.DataType.INT64, note=_OTHER_CHOICE)] if is_valid else list(estimates)
 
 
 def _is_valid_suppression(call: Call, rows: Array) -> bool:

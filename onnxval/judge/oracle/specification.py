@@ -59,7 +59,7 @@ def _scatter(call: Call) -> str | None:
 
 def _integer_division(call: Call) -> str | None:
     divisor = call[1].held
-    return "integer division by zero" if not is_float(divisor) and not as_numbers(divisor).all() else None  # type: ignore[union-attr]
+    return "integer division by zero" if not is_float(divisor) and not as_numbers(divisor).all() else None
 
 
 def _nan(call: Call) -> str | None:
