@@ -7,9 +7,9 @@ Needs onnxruntime-gpu and torchvision. Exits with 1 if a kernel is not as exact 
 
 import argparse
 import functools
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from statistics import geometric_mean
 from typing import Any
 
 import bench_custom_ops
@@ -17,7 +17,7 @@ import onnx
 import onnxruntime
 import torch
 import torch.nn.functional as F
-from bench_timing import floor_milliseconds, milliseconds, ort_cuda_milliseconds
+from bench_timing import bandwidth, device_milliseconds, floor_milliseconds, milliseconds, ort_cuda_milliseconds
 
 from onnxval_ops.grid_sample import grid_sample
 from onnxval_ops.instance_norm import instance_norm
@@ -38,8 +38,8 @@ class Row:
     peer: Callable[..., torch.Tensor]  # torch's version, which takes the same inputs
     opset: int = 18
 
-    def run(self, out: torch.Tensor | None = None) -> torch.Tensor:
-        return self.launcher(*self.inputs, **self.attributes, out=out)
+    def run(self) -> torch.Tensor:
+        return self.launcher(*self.inputs, **self.attributes)
 
     def feeds(self) -> dict[str, torch.Tensor]:
         return {f"x{i}": value for i, value in enumerate(self.inputs) if value is not None and value.is_cuda}
@@ -141,16 +141,19 @@ def exactness(row: Row, result: torch.Tensor) -> tuple[bool, str]:
     return not differing, f"{differing:,} elements differ" if differing else "same bits"
 
 
-def measure(row: Row) -> tuple[float, bool]:
-    """Prints the row; returns its speed-up over ORT CUDA, and whether it is exact."""
+def measure(row: Row) -> tuple[float, float, bool]:
+    """Prints the row; returns its speed-up over ORT CUDA by each timer, and whether it is exact."""
     result = row.run()
     exact, evidence = exactness(row, result)
-    kernel = milliseconds(lambda: row.run(out=result))
-    ort = ort_cuda_milliseconds(row.model(), row.feeds(), [result])
-    peer = milliseconds(lambda: row.peer(*row.inputs))
+    timers = (milliseconds, device_milliseconds)
+    kernel = [timer(row.run) for timer in timers]
+    ort = [ort_cuda_milliseconds(row.model(), row.feeds(), [result], timer) for timer in timers]
+    peer = [timer(lambda: row.peer(*row.inputs)) for timer in timers]
+    times = " | ".join(f"{first:.3f} ({second:.3f})" for first, second in (kernel, ort, peer))
     floor = floor_milliseconds(*row.feeds().values(), result)
-    print(f"| {row.title} | {kernel:.3f} | {ort:.3f} | {peer:.3f} | {floor:.3f} | {ort / kernel:.2f}× | {evidence} |")
-    return ort / kernel, exact
+    speedup, on_device = ort[0] / kernel[0], ort[1] / kernel[1]
+    print(f"| {row.title} | {times} | {floor:.3f} | {speedup:.2f}× ({on_device:.2f}×) | {evidence} |", flush=True)
+    return speedup, on_device, exact
 
 
 def main() -> None:
@@ -159,11 +162,13 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs an NVIDIA GPU, onnxruntime-gpu and torchvision")
-    print(f"{torch.cuda.get_device_name()}; onnxruntime {onnxruntime.__version__}, torch {torch.__version__}\n")
+    print(f"{torch.cuda.get_device_name()}; onnxruntime {onnxruntime.__version__}, torch {torch.__version__}")
+    print("Medians of do_bench; in brackets, with the host kept ahead of the GPU.")
+    print(f"The floor moves every input and output once, at the {bandwidth() / 1e12:.1f} TB/s of a copy.\n")
     print("| Operator, float32 | Triton ms | ORT CUDA ms | torch ms | Floor ms | Over ORT CUDA | Against ORT CPU |")
     print("|---|---|---|---|---|---|---|")
-    speedups, exact = zip(*map(measure, rows()), strict=True)
-    print(f"\nGeometric mean: {statistics.geometric_mean(speedups):.2f}× ORT CUDA\n")
+    speedups, on_device, exact = zip(*map(measure, rows()), strict=True)
+    print(f"\nGeometric mean: {geometric_mean(speedups):.2f}× ({geometric_mean(on_device):.2f}×) ORT CUDA\n")
     if not arguments.standard_only:
         bench_custom_ops.main()
     if not all(exact):

@@ -1,5 +1,7 @@
 """How the benchmarks time a call on the GPU: the median of `triton.testing.do_bench`, which flushes L2 between runs."""
 
+import functools
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 
 import onnx
@@ -7,20 +9,44 @@ import onnxruntime
 import torch
 import triton.testing
 
-BANDWIDTH = 3.0e12  # bytes a second that an H100 moves in a device-to-device copy
+Timer = Callable[[Callable[[], object]], float]
 
 
 def milliseconds(call: Callable[[], object]) -> float:
     return triton.testing.do_bench(call, return_mode="median")
 
 
+def device_milliseconds(call: Callable[[], object], repeats: int = 25) -> float:
+    """As `milliseconds`, but with the host kept ahead. Under do_bench, a slow host leaves the GPU idle mid-call."""
+    flush = torch.empty(2**29, dtype=torch.int32, device="cuda")  # 2 GiB: about half a millisecond
+    call()
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    for start, end in events:
+        flush.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events)
+
+
+@functools.cache
+def bandwidth() -> float:
+    """Bytes read and written a second in a large copy on this GPU: about 3.0e12 on an H100."""
+    source, target = torch.empty(2, 2**28, device="cuda")
+    return 2 * source.nbytes / milliseconds(lambda: target.copy_(source)) * 1e3
+
+
 def floor_milliseconds(*tensors: torch.Tensor) -> float:
     """The time to move every byte of `tensors` once."""
-    return sum(tensor.nbytes for tensor in tensors) / BANDWIDTH * 1e3
+    return sum(tensor.nbytes for tensor in tensors) / bandwidth() * 1e3
 
 
 def ort_cuda_milliseconds(
-    model: onnx.ModelProto, inputs: Mapping[str, torch.Tensor], outputs: Sequence[torch.Tensor]
+    model: onnx.ModelProto,
+    inputs: Mapping[str, torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    timer: Timer = milliseconds,
 ) -> float:
     """Time ONNX Runtime's CUDA provider with nothing copied, allocated or waited for; it fills `outputs`.
 
@@ -41,4 +67,4 @@ def ort_cuda_milliseconds(
     options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        return milliseconds(lambda: session.run_with_iobinding(binding, options))
+        return timer(lambda: session.run_with_iobinding(binding, options))

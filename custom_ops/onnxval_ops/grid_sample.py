@@ -54,7 +54,7 @@ def _taps(normalized: tl.tensor, length: tl.tensor, TAPS: tl.constexpr, ALIGN: t
         odd = tl.floor(first * 0.5) * 2.0 != first
         middle = first + 0.5
         first += tl.where((fraction > 0) & ((position > middle) | ((position == middle) & odd)), 1.0, 0.0)
-        weights = (fraction,)
+        weights: tl.tuple = (1.0,)
     elif TAPS == 2:
         weights = ((first + 1.0) - position, fraction)
     else:

@@ -5,6 +5,7 @@ is rounded to float32, and from there once to float16. Sums have a fixed order: 
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,12 +13,20 @@ import triton.language as tl
 
 from onnxval_ops.launch import EXACT, INTERPRETED, block_size, cdiv, check_tensor, launching, output, tile
 
-TILE = (1, 2048)  # planes × elements
-WARPS = 8
-UNROLL = 1
-# A longer plane is split among programs, which takes one launch for the sums and one for the result.
-WHOLE_PLANE = 1 << 18 if INTERPRETED else 1 << 14
-PART = 1 << 17 if INTERPRETED else 1 << 14
+
+class _Shape(NamedTuple):
+    """Of a program. Unrolling keeps loads in flight without more float64 accumulators, which would cost occupancy."""
+
+    block: int
+    unroll: int
+    warps: int
+    part: int  # a longer plane is split among programs, with one launch for the sums and one for the result
+
+
+USUAL = _Shape(block=512, unroll=8, warps=4, part=1 << 17 if INTERPRETED else 1 << 14)
+# Given a plane for every multiprocessor, a few large programs find their plane in L2 when they read it again.
+LARGE = _Shape(block=4096, unroll=4, warps=16, part=1 << 16)
+MULTIPROCESSORS = 128
 MAX_PARTS = 256
 
 
@@ -137,16 +146,17 @@ def instance_norm(
     if not y.numel():
         return y
 
-    x, planes, length = x.contiguous(), len(x) * channels, math.prod(x.shape[2:])
-    plane_block, block = tile(planes, length, TILE)
-    part = max(WHOLE_PLANE if length <= WHOLE_PLANE else PART, block_size(cdiv(length, MAX_PARTS), length))
+    x, planes, length = x.contiguous(), x.shape[0] * channels, math.prod(x.shape[2:])
+    shape = LARGE if planes >= MULTIPROCESSORS and USUAL.part < length <= LARGE.part else USUAL
+    plane_block, block = tile(planes, length, (1, shape.block))
+    part = max(shape.part, block_size(cdiv(length, MAX_PARTS), length))
     parts = cdiv(length, part)
     programs = (cdiv(planes, plane_block) * parts,)
-    share = (planes, length, parts, part, plane_block, block, block_size(cdiv(length, block), UNROLL))
+    share = (planes, length, parts, part, plane_block, block, block_size(cdiv(length, block), shape.unroll))
     partials = x.new_empty((planes, parts, 2), dtype=torch.float64) if parts > 1 else None
     with launching(x):
         if parts > 1:
-            _partial_sums[programs](x, partials, *share, num_warps=WARPS, **EXACT)
+            _partial_sums[programs](x, partials, *share, num_warps=shape.warps, **EXACT)
         _normalize[programs](
             x,
             scale.contiguous(),
@@ -157,7 +167,7 @@ def instance_norm(
             float(epsilon),
             *share,
             PARTS=block_size(parts, MAX_PARTS),
-            num_warps=WARPS,
+            num_warps=shape.warps,
             **EXACT,
         )
     return y

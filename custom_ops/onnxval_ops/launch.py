@@ -59,10 +59,11 @@ def check_indices(name: str, indices: torch.Tensor, length: int) -> None:
 
 def fetch(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     """Start a copy to the host. The function returned waits for it, but not for kernels launched in between."""
-    copy = tensor.detach().to("cpu", non_blocking=True)
+    copy = tensor.to("cpu", non_blocking=True)
     if not tensor.is_cuda:
         return lambda: copy
-    copied = torch.cuda.current_stream(tensor.device).record_event()
+    copied = torch.Event(tensor.device)
+    copied.record(torch.accelerator.current_stream(tensor.get_device()))
 
     def wait() -> torch.Tensor:
         copied.synchronize()

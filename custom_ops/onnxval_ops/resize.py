@@ -1,4 +1,4 @@
-"""Resize, equal in every bit to ONNX Runtime's CPU kernel on float32 and 8-bit integers without antialiasing.
+"""Resize, equal in every bit to ONNX Runtime's CPU kernel on float32 and uint8.
 
 Taps and weights depend only on the geometry, so they are worked out on the host and kept on the device: a repeated call
 copies nothing. float16 is computed in float32 and rounded once.
@@ -6,9 +6,8 @@ copies nothing. float16 is computed in float32 and rounded once.
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,15 +18,14 @@ from onnxval_ops.resize_geometry import ASPECT_POLICIES, COORDINATE_MODES, Axis,
 from onnxval_ops.resize_taps import NEAREST_MODES, Taps, antialias_taps, cubic_taps, linear_taps, nearest_taps
 
 # Per kernel: planes × outputs of a program, and its warps.
-TILES = {"nearest": ((4, 512), 4), "linear": ((4, 512), 4), "cubic": ((4, 512), 4), "antialias": ((4, 128), 4)}
+TILES = {"nearest": ((4, 512), 4), "linear": ((4, 512), 4), "cubic": ((8, 64), 2), "antialias": ((4, 128), 4)}
 # Where the inner axis allows 16-byte reads. With fewer outputs than threads, taps skip shared memory.
 VECTOR_TILE = ((32, 128), 8)
 
 Numbers = Sequence[float] | torch.Tensor | np.ndarray | None
 
 
-@dataclass(frozen=True)
-class _Method:
+class _Method(NamedTuple):
     mode: str
     coordinates: str
     rounding: str
@@ -41,27 +39,11 @@ class _Method:
         return "antialias" if self.antialias and self.mode != "nearest" else self.mode
 
 
-@dataclass(frozen=True)
-class _Pass:
+class _Pass(NamedTuple):
     """One launch, which resizes some neighbouring axes."""
 
-    kernel: str
     resized: tuple[int, ...]
-    shape: tuple[int, int, int, int, int]  # planes, inputs in a plane, then the output's rows, columns and inner
-    tables: tuple[torch.Tensor, ...]
-    options: dict[str, Any]
-
-    def run(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        planes, outputs = self.shape[0], math.prod(self.shape[2:])
-        on_gpu, warps = VECTOR_TILE if self.shape[4] % 16 == 0 else TILES[self.kernel]
-        blocks = tile(planes, outputs, on_gpu)
-        programs = cdiv(planes, blocks[0]) * cdiv(outputs, blocks[1])
-        index = index_type(self.shape[1], 8 * outputs)  # a table has up to 8 rows
-        with launching(x):
-            getattr(resize_kernels, self.kernel)[(programs,)](
-                x, y, self.shape, self.tables, blocks, index, **self.options, num_warps=warps, **EXACT
-            )
-        return y
+    launch: Callable[[torch.Tensor, torch.Tensor], object]
 
 
 def resize(
@@ -99,6 +81,7 @@ def resize(
         return y.copy_(x)
 
     integer = not x.is_floating_point()
+    antialias = antialias or (mode == "cubic" and _enlarges_nhwc(geometry))  # ORT's only cubic kernel for NHWC
     method = _Method(
         mode,
         coordinate_transformation_mode,
@@ -111,9 +94,11 @@ def resize(
     (*earlier, last), extrapolated = _plan(geometry, method, x.device)
     x = x.contiguous()
     rounds_each_pass = method.kernel == "nearest" or (integer and method.antialias)
-    for step in earlier:
-        x = step.run(x, x.new_empty(step.resized, dtype=x.dtype if rounds_each_pass else torch.float32))
-    last.run(x, y)
+    with launching(x):
+        for step in earlier:
+            source, x = x, x.new_empty(step.resized, dtype=x.dtype if rounds_each_pass else torch.float32)
+            step.launch(source, x)
+        last.launch(x, y)
     for axis, indices in extrapolated.items():
         y.index_fill_(axis, indices, torch.tensor(extrapolation_value, dtype=torch.float32).to(y.dtype).item())
     return y
@@ -122,10 +107,15 @@ def resize(
 _resolve_axes = functools.lru_cache(maxsize=256)(resolve_axes)
 
 
+def _enlarges_nhwc(geometry: Sequence[Axis]) -> bool:
+    scales = [axis.scale for axis in geometry]
+    return len(scales) == 4 and scales[0] == scales[3] == 1 and scales[1] > 1 and scales[2] >= 1
+
+
 def _numbers(values: Numbers) -> tuple:
     if values is None:
         return ()
-    return tuple(values.reshape(-1).tolist() if isinstance(values, torch.Tensor | np.ndarray) else values)
+    return tuple(values if isinstance(values, Sequence) else values.flatten().tolist())
 
 
 @functools.lru_cache(maxsize=256)
@@ -198,18 +188,25 @@ def _pass(
     before, within, after = shape[: group.start], shape[group.start : group.stop], shape[group.stop :]
     *leading, columns = taps
     if len(leading) == 2:
-        rows = _merge(*leading, height=within[1])
+        rows = _merge(leading[0], leading[1], height=within[1])
     else:
         rows = leading[0] if leading else Taps(np.zeros((1, 1), np.int64), np.ones((1, 1), np.float32))
     input_plane = math.prod(within + after)
     index = np.int32 if input_plane < 2**31 else np.int64
     tables = (columns.indices.astype(index), columns.weights, (rows.indices * within[-1]).astype(index), rows.weights)
+    on_device = tuple(torch.from_numpy(np.ascontiguousarray(table)).to(device) for table in tables)
+
+    planes, inner = math.prod(before), math.prod(after)
+    output_plane = (rows.indices.shape[1], columns.indices.shape[1], inner)
+    outputs = math.prod(output_plane)
+    on_gpu, warps = VECTOR_TILE if inner % 16 == 0 else TILES[kernel]
+    blocks = tile(planes, outputs, on_gpu)
+    launch = getattr(resize_kernels, kernel)[(cdiv(planes, blocks[0]) * cdiv(outputs, blocks[1]),)]
+    # A table has up to 8 rows.
+    arguments = ((planes, input_plane, *output_plane), on_device, blocks, index_type(input_plane, 8 * outputs))
     return _Pass(
-        kernel,
         (*before, *(axis.indices.shape[1] for axis in taps), *after),
-        (math.prod(before), input_plane, rows.indices.shape[1], columns.indices.shape[1], math.prod(after)),
-        tuple(torch.from_numpy(np.ascontiguousarray(table)).to(device) for table in tables),
-        options,
+        lambda x, y: launch(x, y, *arguments, **options, num_warps=warps, **EXACT),
     )
 
 

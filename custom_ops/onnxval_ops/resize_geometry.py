@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,7 @@ COORDINATE_MODES = (
 ASPECT_POLICIES = ("stretch", "not_larger", "not_smaller")
 
 
-@dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     length: int
     resized: int
     scale: float = 1.0
@@ -85,7 +84,7 @@ def resolve_axes(
     resized = _by_scales(lengths, scales) if scales else _by_sizes(lengths, sizes, policy)
     result = [Axis(length, length) for length in shape]
     for i, (position, axis) in enumerate(zip(named, resized, strict=True)):
-        result[position] = replace(axis, start=roi[i], end=roi[len(named) + i]) if roi else axis
+        result[position] = axis._replace(start=roi[i], end=roi[len(named) + i]) if roi else axis
     return tuple(result)
 
 

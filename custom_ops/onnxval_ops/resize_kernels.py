@@ -120,9 +120,8 @@ def antialias(
     result = tl.zeros(target.shape, weights.dtype.element_ty)
     tap = 0
     while tap < taps:
-        weight = tl.load(weights)
-        # The table is padded with zeros, which must not turn an infinity beyond the filter into NaN.
-        result += weight * tl.load(source + tl.load(indices) * shape[4], mask=weight != 0, other=0).to(weight.dtype)
+        index, weight = tl.load(indices), tl.load(weights)
+        result += weight * tl.load(source + index * shape[4], mask=index >= 0, other=0).to(weight.dtype)
         indices += shape[3]
         weights += shape[3]
         tap += 1

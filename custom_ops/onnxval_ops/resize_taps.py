@@ -56,25 +56,33 @@ def cubic_taps(axis: Axis, coordinates: np.ndarray, a: float, exclude_outside: b
 def antialias_taps(
     axis: Axis, coordinates: np.ndarray, a: float | None, exclude_outside: bool, fixed_point: bool
 ) -> Taps:
-    """The linear filter, or with `a` the cubic one, widened by 1/scale when shrinking and normalised."""
+    """The linear filter, or with `a` the cubic one, widened by 1/scale when shrinking and normalised.
+
+    Windows differ in length: an index of −1 marks a tap that an output does not have.
+    """
     widening = max(1 / f32(axis.scale), f32(1))
     support = widening if a is None else 2 * widening
     centres = coordinates + f32(0.5)
-    first = np.floor(centres - support + f32(0.5))
-    indices = first + np.arange(2 * math.ceil(support) + 1, dtype=f32)[:, None]
-    distance = np.abs((indices - centres + f32(0.5)) * (1 / widening))
+    first, end = (np.floor((centres + reach).astype(np.float64) + 0.5) for reach in (-support, support))
+    indices = first + np.arange(2 * math.ceil(support) + 1)[:, None]
+    distance = np.abs((indices.astype(f32) - centres + f32(0.5)) * (1 / widening))
     if a is None:
         weights = np.maximum(1 - distance, 0)
     else:
         far = (((distance - 5) * distance + 8) * distance - 4) * f32(a)
         weights = np.select([distance < 1, distance < 2], [_near(distance, f32(a)), far], f32(0))
-    if exclude_outside:
-        weights = np.where((indices >= 0) & (indices < axis.length), weights, f32(0))
-    total = weights.sum(axis=0)
+    inside = (indices >= 0) & (indices < np.minimum(end, axis.length))
+    weights = np.where(inside if exclude_outside else indices < end, weights, f32(0))
+
+    total = weights.cumsum(axis=0)[-1]  # in order, which sum() does not promise
+    taps, outputs = np.nonzero(~inside & inside.any(axis=0))
+    border = (np.clip(indices, 0, axis.length - 1) - first).astype(np.int64)[taps, outputs]
+    np.add.at(weights, (border, outputs), weights[taps, outputs])  # what falls outside goes to the border pixel
     weights *= 1 / np.where(total == 0, f32(1), total)
     if fixed_point:
-        weights = np.rint(weights * (1 << ANTIALIAS_BITS)).astype(np.int32)
-    return Taps(_clamp(indices, axis), weights)
+        scaled = weights.astype(np.float64) * (1 << ANTIALIAS_BITS)
+        weights = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int32)
+    return Taps(np.where(inside, indices, -1).astype(np.int64), weights)
 
 
 def _near(u: np.ndarray, a: np.float32) -> np.ndarray:

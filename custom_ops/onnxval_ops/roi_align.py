@@ -25,8 +25,7 @@ from onnxval_ops.launch import (
 )
 
 TILE = (16, 32)  # cells × channels
-TURNS = 4  # slices of channels that a program takes in turn
-WARPS = 4
+WARPS = 2
 
 # An adaptive grid grows with its ROI, so one wild coordinate could occupy the GPU for hours.
 MAX_GRID = tl.constexpr(4096)
@@ -106,7 +105,6 @@ def _roi_align(
     INDEX: tl.constexpr,
     CELLS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    TURNS: tl.constexpr,
 ) -> None:
     images, channels, height, width = shape
     # Cells vary fastest, so that the programs running together share a slice of channels that fits in L2.
@@ -120,32 +118,31 @@ def _roi_align(
     left += (place % BINS_X).to(tl.float32) * step_x
     top += (place // BINS_X).to(tl.float32) * step_y
 
-    for turn in range(TURNS):  # the compiler hoists an unrolled grid's taps out of this loop
-        channel = ((program // tiles * TURNS + turn) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
-        wanted = (cell < cells) & (channel < channels)
-        maps = x + (image * strides[0] + channel * strides[1])
-        source = (maps, tl.cast(strides[2], INDEX), tl.cast(strides[3], INDEX), wanted)
-        pooled = tl.zeros((CELLS, CHANNELS), tl.float32)
-        if RATIO == 1 or RATIO == 2:  # unrolled, so that all of a cell's loads are in flight together
-            for i in tl.static_range(RATIO):
-                rows = _taps(top, step_y, i, samples_y, height)
-                for j in tl.static_range(RATIO):
-                    pooled = _pool(pooled, source, rows, _taps(left, step_x, j, samples_x, width), i + j == 0, MAX)
-        else:
-            most_y, most_x = tl.max(samples_y), tl.max(samples_x)
-            row = 0.0
-            while row < most_y:
-                rows = _taps(top, step_y, row, samples_y, height)
-                column = 0.0
-                while column < most_x:
-                    columns = _taps(left, step_x, column, samples_x, width)
-                    taken = _pool(pooled, source, rows, columns, row + column == 0, MAX)
-                    pooled = tl.where((row < samples_y) & (column < samples_x), taken, pooled)
-                    column += 1.0
-                row += 1.0
-        if not MAX:
-            pooled = tl.div_rn(pooled, tl.maximum(samples_y * samples_x, 1.0))
-        tl.store(y + ((roi * channels + channel) * (BINS_Y * BINS_X) + place), pooled, mask=wanted)
+    channel = (program // tiles * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    wanted = (cell < cells) & (channel < channels)
+    maps = x + (image * strides[0] + channel * strides[1])
+    source = (maps, tl.cast(strides[2], INDEX), tl.cast(strides[3], INDEX), wanted)
+    pooled = tl.zeros((CELLS, CHANNELS), tl.float32)
+    if RATIO == 1 or RATIO == 2:  # unrolled, so that all of a cell's loads are in flight together
+        for i in tl.static_range(RATIO):
+            rows = _taps(top, step_y, i, samples_y, height)
+            for j in tl.static_range(RATIO):
+                pooled = _pool(pooled, source, rows, _taps(left, step_x, j, samples_x, width), i + j == 0, MAX)
+    else:
+        most_y, most_x = tl.max(samples_y), tl.max(samples_x)
+        row = 0.0
+        while row < most_y:
+            rows = _taps(top, step_y, row, samples_y, height)
+            column = 0.0
+            while column < most_x:
+                columns = _taps(left, step_x, column, samples_x, width)
+                taken = _pool(pooled, source, rows, columns, row + column == 0, MAX)
+                pooled = tl.where((row < samples_y) & (column < samples_x), taken, pooled)
+                column += 1.0
+            row += 1.0
+    if not MAX:
+        pooled = tl.div_rn(pooled, tl.maximum(samples_y * samples_x, 1.0))
+    tl.store(y + ((roi * channels + channel) * (BINS_Y * BINS_X) + place), pooled, mask=wanted)
 
 
 def roi_align(
@@ -167,7 +164,7 @@ def roi_align(
     """
     check_tensor("x", x, (torch.float32, torch.float16), ("N", "C", "H", "W"))
     check_tensor("rois", rois, (x.dtype,), ("R", 4), device=x.device)
-    check_tensor("batch_indices", batch_indices, (torch.int64, torch.int32), (len(rois),), device=x.device)
+    check_tensor("batch_indices", batch_indices, (torch.int64, torch.int32), (rois.shape[0],), device=x.device)
     check_choice("mode", mode, ("avg", "max"))
     check_choice("coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel"))
     if min(output_height, output_width) < 1:
@@ -175,7 +172,7 @@ def roi_align(
     if not 0 <= sampling_ratio <= MAX_GRID.value:
         raise ValueError(f"sampling_ratio must be from 0 to {MAX_GRID.value}, not {sampling_ratio}")
     images, channels = x.shape[:2]
-    y = output(out, (len(rois), channels, output_height, output_width), x.dtype, x, rois, batch_indices)
+    y = output(out, (rois.shape[0], channels, output_height, output_width), x.dtype, x, rois, batch_indices)
     if not y.numel():
         return y
     if not x.numel():
@@ -186,9 +183,8 @@ def roi_align(
     cells = y.numel() // channels
     x = for_sampling(x, taps=4 * cells * (sampling_ratio or 2) ** 2)
     cell_block, channel_block = tile(cells, channels, TILE)
-    turns = min(TURNS, cdiv(channels, channel_block))
     with launching(x):
-        _roi_align[(cdiv(cells, cell_block) * cdiv(channels, channel_block * turns),)](
+        _roi_align[(cdiv(cells, cell_block) * cdiv(channels, channel_block),)](
             x,
             rois.contiguous(),
             batch_indices.contiguous(),
@@ -205,7 +201,6 @@ def roi_align(
             INDEX=index_type(span(x), y.numel(), rois.numel()),
             CELLS=cell_block,
             CHANNELS=channel_block,
-            TURNS=turns,
             num_warps=WARPS,
             **EXACT,
         )

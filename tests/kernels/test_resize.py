@@ -12,13 +12,9 @@ MODES = ["nearest", "linear", "cubic"]
 CROP = "tf_crop_and_resize"
 
 
-def both(x, device, roi=None, scales=None, sizes=None, **attributes):
+def agree(x, device, roi=None, scales=None, sizes=None, **attributes):
     inputs = [x, roi and floats(*roi), scales and floats(*scales), sizes and np.array(sizes)]
-    return launch(resize, inputs, device, **attributes), on_ort("Resize", inputs, **attributes)
-
-
-def agree(x, device, **arguments):
-    assert_same_bits(*both(x, device, **arguments))
+    assert_same_bits(launch(resize, inputs, device, **attributes), on_ort("Resize", inputs, **attributes))
 
 
 def pixels(*shape, dtype=np.uint8):
@@ -61,6 +57,9 @@ def test_nearest_ties(device, rounding, coordinates):
         ("linear", (2, 2, 4, 5, 6), [2, 2, 7, 3, 11]),
         ("linear", (1, 2, 1, 1), [1, 2, 3, 4]),
         ("cubic", (5, 6), [8, 4]),
+        ("cubic", (2, 5, 6, 3), [2, 8, 13, 3]),
+        ("cubic", (2, 5, 6, 16), [2, 8, 6, 16]),
+        ("linear", (2, 5, 6, 16), [2, 8, 4, 16]),
     ],
     ids=str,
 )
@@ -125,16 +124,31 @@ def test_float16_is_rounded_once(device, arguments):
 @pytest.mark.parametrize("sizes", [[2, 17, 6, 30], [2, 17, 19, 1], [2, 5, 7, 23]], ids=str)
 def test_antialias(device, mode, exclude, sizes):
     arguments = {"sizes": sizes, "mode": mode, "antialias": 1, "exclude_outside": exclude}
-    np.testing.assert_allclose(*both(uniform(-1, 1, 2, 17, 19, 23), device, **arguments), rtol=0, atol=5e-7)
-    np.testing.assert_allclose(*(y.astype(int) for y in both(pixels(2, 17, 19, 23), device, **arguments)), atol=1)
+    agree(with_specials(normal(2, 17, 19, 23)), device, **arguments)
+    agree(pixels(2, 17, 19, 23), device, **arguments)
 
 
 @pytest.mark.parametrize("coordinates", COORDINATE_MODES)
 def test_antialias_coordinate_modes(device, coordinates):
     arguments = {"mode": "linear", "antialias": 1, "coordinate_transformation_mode": coordinates}
     arguments["roi"] = [0, 0, -0.04, 0.1, 1, 1, 0.9, 1.03] if coordinates == CROP else None
-    results = both(uniform(-1, 1, 1, 2, 19, 23), device, scales=[1, 1, 0.4, 0.7], extrapolation_value=3.0, **arguments)
-    np.testing.assert_allclose(*results, rtol=0, atol=5e-7)
+    agree(normal(1, 2, 19, 23), device, scales=[1, 1, 0.4, 0.7], extrapolation_value=3.0, **arguments)
+
+
+def test_antialias_extrapolates_nhwc_as_it_does_nchw(device):
+    """ORT 1.30 puts extrapolation_value in the wrong places in NHWC."""
+    x, rest = normal(1, 2, 9, 13), [floats(-0.03, 0.1, 1.02, 1.03), None, np.array([18, 6])]
+    attributes = {"mode": "linear", "antialias": 1, "coordinate_transformation_mode": CROP, "extrapolation_value": 5.0}
+    expected = on_ort("Resize", [x, *rest], axes=[2, 3], **attributes).transpose(0, 2, 3, 1)
+    assert_same_bits(launch(resize, [x.transpose(0, 2, 3, 1), *rest], device, axes=[1, 2], **attributes), expected)
+
+
+def test_antialias_keeps_int8_negative(device):
+    """ORT 1.30 clamps int8 to [0, 255]."""
+    x, rest = pixels(1, 2, 19, 23), [None, None, np.array([1, 2, 7, 9])]
+    expected = on_ort("Resize", [x, *rest], mode="cubic", antialias=1).astype(int) - 128
+    signed = (x.astype(int) - 128).astype(np.int8)
+    np.testing.assert_array_equal(launch(resize, [signed, *rest], device, mode="cubic", antialias=1), expected)
 
 
 @pytest.mark.parametrize("policy", ["stretch", "not_larger", "not_smaller"])
@@ -188,6 +202,13 @@ def test_refusals(device, arguments, error, message):
 @pytest.mark.parametrize("sizes", [[3, 37, 200, 304], [3, 37, 67, 45]], ids=["up", "down"])
 def test_large(mode, sizes):
     agree(normal(3, 37, 100, 152), "cuda", sizes=sizes, mode=mode, exclude_outside=int(mode == "cubic"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_large_antialias(mode):
+    for x in normal(2, 3, 1080, 1920), pixels(2, 3, 1080, 1920):
+        agree(x, "cuda", sizes=[2, 3, 224, 224], mode=mode, antialias=1)
 
 
 @pytest.mark.gpu
