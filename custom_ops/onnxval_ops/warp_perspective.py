@@ -3,7 +3,7 @@
     (X, Y, W) = matrix·(x, y, 1);  y[y, x] = Σ row weight·Σ column weight·(image at the taps round (Y/W, X/W))
 
 Coordinates are float32, rounded at every step as in the ONNX expansion, so both read the same pixels. Weights are
-not quantised. Integer images are sampled as `pixel − zero_point`, then rounded half to even, shifted back and saturated.
+not quantised. Integers are sampled as `pixel − zero_point`, then rounded half to even, shifted back and saturated.
 """
 
 import math

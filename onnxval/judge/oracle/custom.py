@@ -1,4 +1,4 @@
-"""The operators of the `onnxval` domain. A kernel may order or fuse the few steps that give a coordinate as it likes."""
+"""The operators of the `onnxval` domain. A kernel may order or fuse the steps that give a coordinate as it likes."""
 
 from __future__ import annotations
 
