@@ -26,6 +26,8 @@ SHIFT = normal(16, seed=2)
 WIDE = np.concatenate([normal(2000) * 8, normal(2000, seed=1), normal(500, seed=2) / 1000])
 ROWS = normal(6, 12, 384)
 ROW = uniform(384, low=0.5, high=2)
+FUNCTIONS = """Relu Sigmoid Tanh Erf Gelu Softplus Softsign Elu Selu HardSigmoid HardSwish Mish LeakyRelu
+    Sin Cos Tan Atan Asinh Floor Round"""
 LAYER_NORM = """m = ReduceMean<axes=[-1]>(x) d = Sub(x, m) s = Pow(d, two) v = ReduceMean<axes=[-1]>(s)
     e = Add(v, epsilon) r = Sqrt(e) z = Div(d, r) g = Mul(z, w) y = Add(g, b)"""
 

@@ -87,8 +87,8 @@ def divide(call: Call) -> Estimate:
 @rule("Neg Abs Relu")
 def change_sign(call: Call) -> Estimate:
     x = call[0]
-    fields = {"relative": x.relative, "floor": x.floor, "nan_is_open": call.node.op_type == "Relu"}
-    return call.unrounded(call.run(call.helds)[0], x.spread, **fields)
+    value, is_maximum = call.run(call.helds)[0], call.node.op_type == "Relu"
+    return call.unrounded(value, x.spread, relative=x.relative, floor=x.floor, nan_is_open=is_maximum)
 
 
 @rule("Max Min Clip")
@@ -118,9 +118,7 @@ def function(call: Call) -> Estimate:
     of_result, absolute, of_argument = _FUNCTION_UNITS[call.node.op_type]
     unit = UNIT + half_unit(call.dtype) / 4
     value = call.run(call.values)[0]
-    own = None
-    if of_argument:
-        own = total(item.held.abs() for item in call.given).mul_(of_argument * unit)
+    own = sum(item.held.abs() for item in call.given) * (of_argument * unit) if of_argument else None
     spread = total([own, sensitivity(call, value)])
     return call.result(value, spread, of_result * unit, absolute * unit, nan_is_open=call.node.op_type != "Sqrt")
 

@@ -55,10 +55,8 @@ class Standardised:
 
 def _scaled(call: Call, value: torch.Tensor, error: torch.Tensor, shape: Sequence[int] | None = None) -> Estimate:
     """The allowance of z * scale + bias, where those two are the inputs 1 and 2, seen in `shape`."""
-    scale, bias = (
-        item and (item.held.reshape(shape) if shape else item.held).abs() for item in map(call.optional, (1, 2))
-    )
-    own = error * scale + (0 if bias is None else bias * call.units(4, 1))
+    scale, *bias = (item.held.abs().reshape(shape or item.held.shape) for item in call.given[1:])
+    own = error * scale + sum(bias) * call.units(4, 1)
     spread = total([own.reshape(value.shape), sensitivity(call, value, (1, 2))])
     return call.result(value, spread, call.units(4), nan_is_open=True)
 

@@ -76,7 +76,7 @@ class Resizing:
             coordinates = coordinates * ((axis.output - 1) / (axis.scale * axis.length - 1))
         largest = coordinates.abs() + 1
         if self.transformation in (CROP, "half_pixel_symmetric"):
-            largest += axis.length * (max(abs(axis.start), abs(axis.end)) if self.transformation == CROP else 0.5)
+            largest = largest.clamp(min=axis.length * (abs(axis.start) if self.transformation == CROP else 0.5))
         return coordinates, largest * COORDINATE
 
     def nearest_choices(self, axis: Axis) -> torch.Tensor:

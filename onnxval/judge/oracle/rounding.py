@@ -72,7 +72,7 @@ def cast(call: Call) -> Estimate:
     return result
 
 
-def _cast_to_float(call: Call, x: Estimate, numbers: torch.Tensor, to: ir.DataType) -> Estimate:
+def _cast_to_float(call: Call, x: Estimate, numbers: torch.Tensor, to: ir.DataType | None) -> Estimate:
     """A provider may also skip a Cast that narrows, and go on with the wider value."""
     result = call.unrounded(numbers, x.spread, to, relative=x.relative, floor=x.floor, ties=x.ties)
     if to == x.dtype or to == ir.DataType.DOUBLE:

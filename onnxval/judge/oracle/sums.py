@@ -36,14 +36,14 @@ def drift_units(terms: int) -> float:
 def sum_error(call: Call, terms: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
     """The allowance for a float32 sum of `terms` in any usual order, with the axes kept."""
     count = math.prod(terms.shape[axis] for axis in axes)
-    magnitude = sum_over(terms.abs(), axes)
-    if count <= SHORT_SUM or terms.dtype == torch.float64 or terms.numel() == 0:
-        drift = sum_over(terms, axes).abs_() * call.units(drift_units(count))
-        return magnitude * call.units(random_units(count)) + drift
-    rows = terms.movedim(tuple(axes), tuple(range(-len(axes), 0))).reshape(-1, count).cpu()
     widths = _LANES_BY_OPERATOR.get(call.node.op_type, _LANES)
+    steps = min(count, count // min(widths) + 2 * min(widths))
+    error = sum_over(terms.abs(), axes) * call.units(random_units(steps))
+    if count <= SHORT_SUM or terms.dtype == torch.float64 or terms.numel() == 0:
+        return error + sum_over(terms, axes).abs_() * call.units(drift_units(steps))
+    rows = terms.movedim(tuple(axes), tuple(range(-len(axes), 0))).reshape(-1, count).cpu()
     drift = torch.cat([_serial_drift(part.numpy(), widths) for part in rows.split(max(1, _DRIFT_CHUNK // count))])
-    return magnitude * call.units(random_units(count // min(widths))) + 2 * drift.to(magnitude).reshape(magnitude.shape)
+    return error + 2 * drift.to(error).reshape(error.shape)
 
 
 def _serial_drift(rows: np.ndarray, widths: Sequence[int]) -> torch.Tensor:

@@ -1,0 +1,90 @@
+"""Print the largest share of its allowance that each operator uses in healthy models. Exits with 1 on a false fault.
+
+python scripts/calibrate.py FOLDER/*.onnx --providers cpu:opt=none,cpu,triton
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import numpy as np
+import onnx
+
+import onnxval
+from onnxval.report import Report
+
+
+def narrowed_twins(model: Path, inputs: Path, folder: Path) -> Iterator[Path]:
+    """The model in float16, and with its convolutions quantized in both of ONNX's formats."""
+    from onnxruntime import quantization
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    class OneSample(quantization.CalibrationDataReader):
+        def __init__(self) -> None:
+            self._samples = iter([dict(np.load(inputs))])
+
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(self._samples, None)
+
+    half = folder / f"{model.stem}_fp16.onnx"
+    onnx.save(convert_float_to_float16(onnx.load(model), keep_io_types=True), half)
+    yield half
+    for form, activations in (("QDQ", "QInt8"), ("QOperator", "QUInt8")):
+        quantized = folder / f"{model.stem}_{form.lower()}.onnx"
+        quantization.quantize_static(
+            model,
+            quantized,
+            OneSample(),
+            quant_format=quantization.QuantFormat[form],
+            activation_type=quantization.QuantType[activations],
+            op_types_to_quantize=["Conv", "Relu", "Add", "Sigmoid"],
+        )
+        yield quantized
+
+
+def summarise(report: Report) -> int:
+    """Print a line for each provider, and return the number of faults."""
+    shares: dict[str, dict[str, float]] = {}
+    for node in (node for comparison in report.comparisons for node in comparison.nodes):
+        for own in filter(None, (node.reference_own, node.own)):
+            by_operator = shares.setdefault(own.provider, {})
+            key = f"{node.op_type} ({own.precision})" if own.precision else node.op_type
+            by_operator[key] = max(by_operator.get(key, 0), own.allowance_used)
+    for provider, by_operator in shares.items():
+        used = sorted(((share, key) for key, share in by_operator.items() if share), reverse=True)
+        click.echo(f"  {provider}: " + ", ".join(f"{key} {share:.2f}" for share, key in used))
+    for comparison in report.comparisons:
+        statuses = ", ".join(f"{n} {status}" for status, n in Counter(n.status for n in comparison.nodes).items())
+        click.echo(f"  {comparison.reference} vs {comparison.candidate}: {comparison.verdict}; {statuses}")
+        if comparison.faults:
+            click.echo(f"  false faults: {', '.join(comparison.faults)}")
+    return sum(len(comparison.faults) for comparison in report.comparisons)
+
+
+@click.command(help=__doc__)
+@click.argument("models", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--providers", default="cpu:opt=none,cpu", show_default=True)
+@click.option("--twins", is_flag=True, help="Also calibrate on float16 and statically quantized twins of each model.")
+def main(models: tuple[Path, ...], providers: str, twins: bool) -> None:
+    logging.disable(logging.WARNING)
+    faults = 0
+    with tempfile.TemporaryDirectory() as folder:
+        for model in models:
+            inputs = model.with_suffix(".npz")
+            for path in [model, *(narrowed_twins(model, inputs, Path(folder)) if twins else ())]:
+                start = time.perf_counter()
+                report = onnxval.compare(path, providers=providers.split(","), inputs=inputs, explain=False)
+                click.echo(f"{path.stem} ({time.perf_counter() - start:.0f} s)")
+                faults += summarise(report)
+    sys.exit(1 if faults else 0)
+
+
+if __name__ == "__main__":
+    main()
