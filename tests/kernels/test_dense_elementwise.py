@@ -40,7 +40,7 @@ BINARY = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "less", "greater")},
     "max": torch.maximum,
     "min": torch.minimum,
-    "prelu": lambda x, slope: torch.where(x > 0, x, x * slope),
+    "prelu": lambda x, slope: torch.where(x >= 0, x, x * slope),
     "equal": operator.eq,
     "less_or_equal": operator.le,
     "greater_or_equal": operator.ge,
