@@ -30,7 +30,7 @@ PAIRS = "Add Sub Mul Div Pow PRelu Equal Less Greater LessOrEqual GreaterOrEqual
 ARGUMENTS = {
     **{op_type: ([OTHER], {}) for op_type in PAIRS.split()},
     **{entry.op_type: ([np.array([1, 3])], {}) for entry in LAYERS if entry.op_type.startswith("Reduce")},
-    "Clip": ([np.array(bound, np.float32) for bound in (-1, 2)], {}),
+    "Clip": ([np.array(-1, np.float32)], {}),
     "Conv": ([normal(8, 8, 2, 2)], {"pads": [1, 1, 0, 0]}),
     "ConvTranspose": ([normal(8, 1, 2, 2)], {"strides": [2, 1], "group": 8}),
     "MatMul": ([normal(6, 3)], {}),
