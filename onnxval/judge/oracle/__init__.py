@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 import torch
 
-from onnxval.interpreter.table import Unsupported
+from onnxval.interpreter.table import OPERATORS, Unsupported
 from onnxval.interpreter.tensors import Device, to_torch
 from onnxval.judge.oracle import (  # noqa: F401  (importing a family registers its rules)
     custom,
@@ -49,6 +49,8 @@ def estimate(node: ir.Node, inputs: Sequence[Estimate | None], arithmetic: Arith
     """One estimate for each output: the node's own allowance, plus those of its inputs carried through it."""
     if is_random(node):
         raise Unsupported(f"{node.op_type} is random")
+    if OPERATORS.find(node) is None:
+        raise Unsupported(f"the oracle lacks {node.op_type} at opset {node.version}")
     call = Call(node, [item and item.as_input() for item in inputs], arithmetic, _device(inputs))
     try:
         results = call.estimate()
@@ -73,7 +75,7 @@ def check(
     """
     device = _device([*estimates, *inputs])
     outputs = [to_torch(value, device) for value in observed]
-    if node.op_type in CHOICES:
+    if node.op_type in CHOICES and not estimates[0].is_replayed:
         estimates = CHOICES[node.op_type](Call(node, inputs, _PLAIN, device), estimates, outputs)
     errors = [
         check_output(value.name or "", expected, actual, provider)

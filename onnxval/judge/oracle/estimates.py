@@ -59,6 +59,7 @@ class Estimate:
     widening: float = 1.0
     # What to say of a provider that meets this estimate, where it is not the oracle's first.
     note: str | None = None
+    is_replayed: bool = False
 
     @classmethod
     def exactly(cls, value: Value, device: Device = "cpu", dtype: Any = None) -> Estimate:

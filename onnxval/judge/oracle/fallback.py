@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -25,7 +26,7 @@ _PLAIN = Arithmetic()
 def replayed(values: Sequence[Value], arithmetic: Arithmetic = _PLAIN, device: Device = "cpu") -> list[Estimate]:
     """Estimates from another implementation's outputs, whose own error is unknown."""
     tensors = [to_torch(value, device) for value in values]
-    return [_generic(tensor, onnx_type(tensor), arithmetic) for tensor in tensors]
+    return [replace(_generic(tensor, onnx_type(tensor), arithmetic), is_replayed=True) for tensor in tensors]
 
 
 @rule("")

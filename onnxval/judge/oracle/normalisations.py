@@ -39,12 +39,14 @@ class Standardised:
         deviation = (x - mean).abs_()
         squares = deviation.square()
         variance = average(squares)
-        cancelled = mean.abs() * torch.minimum(mean.abs(), _ONE_PASS_RANGE * variance.sqrt())
+        # This one is defined with one pass, and has no epsilon.
+        is_bare = call.node.op_type == "MeanVarianceNormalization"
+        cancelled = mean.abs() * (mean.abs() if is_bare else mean.abs().minimum(_ONE_PASS_RANGE * variance.sqrt()))
         variance_error = sum_error(call, squares, axes) / count + self.mean_error.square()
         variance_error += cancelled * call.units(3 * random_units(min(count, SHORT_SUM))) + variance * call.units(4, 2)
         if carried is not None:
             variance_error += average(carried * (2 * deviation + carried))
-        variance += call.attributes.get("epsilon", 1e-9 if call.node.op_type.startswith("MeanVariance") else 1e-5)
+        variance += call.attributes.get("epsilon", 0 if is_bare else 1e-5)
         inverse = variance.rsqrt()
         share = (1 - variance_error / variance).clamp_min_(0).rsqrt_() - 1 + call.units(12, 2)
         self.inverse_error = inverse * share

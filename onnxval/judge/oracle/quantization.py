@@ -20,7 +20,21 @@ _FUSED_STEPS = 2.0**-10
 
 
 def _rounded(call: Call, steps: Steps, slack: torch.Tensor | None) -> Estimate:
-    return stepped(call, lambda value: dataclasses.replace(steps, value=value).rounded(), steps.value, slack)
+    def levels(part: Steps, slack: torch.Tensor | None) -> Estimate:
+        return stepped(call, lambda value: dataclasses.replace(part, value=value).rounded(), part.value, slack)
+
+    if slack is None or steps.dtype.kind not in "iu" or steps.value.ndim == 0:
+        return levels(steps, slack)
+    # Few elements lie near a tie, and only those are rounded both ways.
+    result = call.unrounded(steps.rounded())
+    is_clear = steps.value.round().sub_(steps.value).abs_().add_(slack) < 0.5
+    near = is_clear.logical_not_().nonzero(as_tuple=True)
+    zero_points = steps.zero_point.expand(steps.value.shape)[near]
+    jumps = levels(Steps(steps.value[near], zero_points, steps.dtype), slack[near]).spread
+    if jumps is not None:
+        result.spread = jumps.new_zeros(steps.value.shape).index_put_(near, jumps)
+        result.ties = result.spread > 0
+    return result
 
 
 def _broadcast(call: Call, parameter: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
