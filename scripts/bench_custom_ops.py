@@ -5,13 +5,14 @@
 Where Resize or GridSample can do a row's job, if not to the bit, that shorter graph is timed as well.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import onnx
 import torch
-from bench_timing import floor_milliseconds, milliseconds, ort_cuda_milliseconds
+from bench_timing import device_milliseconds, floor_milliseconds, milliseconds, ort_cuda_milliseconds
 
 from onnxval_models.functions import IR_VERSION, OPSET, call_model
 from onnxval_ops.instance_norm_infer import instance_norm_infer
@@ -101,16 +102,18 @@ def measure(row: Row) -> str:
     launcher = LAUNCHERS[row.op_type]
     results = launcher(**row.inputs, **row.attributes)
     results = results if isinstance(results, tuple) else (results,)
-    kernel = milliseconds(lambda: launcher(**row.inputs, **row.attributes, out=results[0]))
+    call = functools.partial(launcher, **row.inputs, **row.attributes, out=results[0])
+    kernel = milliseconds(call)
     model = call_model(row.op_type, {name: value.cpu().numpy() for name, value in row.inputs.items()}, **row.attributes)
     expected = [torch.empty_like(result) for result in results]
     expansion = ort_cuda_milliseconds(model, row.inputs, expected)
+    on_device = ort_cuda_milliseconds(model, row.inputs, expected, device_milliseconds) / device_milliseconds(call)
     difference = (results[0].float() - expected[0].float()).abs().max().item()
     shortcut = f"{shortcut_milliseconds(row.shortcut, row.inputs, expected[0]):.3f}" if row.shortcut else ""
     floor = floor_milliseconds(*row.inputs.values(), *results)
     return (
         f"| {row.op_type}, {row.title} | {kernel:.3f} | {expansion:.3f} | {expansion / kernel:.1f}× "
-        f"| {shortcut} | {floor:.3f} | {difference:.2g} |"
+        f"| {on_device:.1f}× | {shortcut} | {floor:.3f} | {difference:.2g} |"
     )
 
 
@@ -118,8 +121,10 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs an NVIDIA GPU and onnxruntime-gpu")
     print(f"{torch.cuda.get_device_name()}; images go to {SIZE[0]}×{SIZE[1]}\n")
-    print("| Operator | Triton ms | Expansion ms | Speed-up | Shorter graph ms | Floor ms | Largest difference |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Operator | Triton ms | Expansion ms | Speed-up | On the device | Shorter graph ms | Floor ms | Difference |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     for row in rows():
         print(measure(row), flush=True)
 

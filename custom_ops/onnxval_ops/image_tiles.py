@@ -4,23 +4,26 @@ A tile is a flat vector of lanes, and its kernel does not specialise on the alig
 the gathers and the stores different layouts, and converts between them through shared memory.
 """
 
+import functools
 from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 
-from onnxval_ops.launch import INTERPRETED, INTERPRETER_LANES, block_size
+from onnxval_ops.launch import INTERPRETED, INTERPRETER_LANES, block_size, cdiv
 
 # float32 holds every pixel coordinate up to here.
 LONGEST_SIDE = 1 << 24
 
 
 def check_sides(name: str, sides: Sequence[int], shortest: int) -> tuple[int, int]:
-    if len(sides) != 2 or any(side != int(side) or not shortest <= side <= LONGEST_SIDE for side in sides):
+    whole = tuple(map(int, sides))
+    if len(whole) != 2 or whole != tuple(sides) or min(whole) < shortest or max(whole) > LONGEST_SIDE:
         raise ValueError(f"{name} must be (height, width), each from {shortest} to {LONGEST_SIDE}, not {tuple(sides)}")
-    return int(sides[0]), int(sides[1])
+    return whole
 
 
+@functools.lru_cache
 def plan_tiles(count: int, height: int, width: int, gpu_tile: tuple[int, int]) -> tuple[tuple[int], dict[str, int]]:
     """The grid, and the tile's extents as kernel arguments. A narrow image gets a taller tile."""
     if INTERPRETED:
@@ -30,7 +33,7 @@ def plan_tiles(count: int, height: int, width: int, gpu_tile: tuple[int, int]) -
     else:
         columns = block_size(width, gpu_tile[1])
         rows, images = gpu_tile[0] * gpu_tile[1] // columns, 1
-    grid = (triton.cdiv(count, images) * triton.cdiv(height, rows) * triton.cdiv(width, columns),)
+    grid = (cdiv(count, images) * cdiv(height, rows) * cdiv(width, columns),)
     return grid, {"IMAGES": images, "ROWS": rows, "COLUMNS": columns}
 
 

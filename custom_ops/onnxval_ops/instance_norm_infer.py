@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from onnxval_ops.launch import EXACT, INTERPRETED, INTERPRETER_LANES, block_size, check_tensor, launching, output
+from onnxval_ops.launch import EXACT, INTERPRETED, INTERPRETER_LANES, block_size, cdiv, check_tensor, launching, output
 
 _FLOATS = (torch.float32, torch.float16)
 _LANES = INTERPRETER_LANES if INTERPRETED else 2048
@@ -86,9 +86,9 @@ def instance_norm_infer(
         block = block_size(length, _LANES)
         planes_each = block_size(planes, _LANES // block)
         # Empty planes still have statistics to copy.
-        chunks = max(triton.cdiv(length, block), 1)
+        chunks = max(cdiv(length, block), 1)
         with launching(x):
-            _normalise[(triton.cdiv(planes, planes_each) * chunks,)](
+            _normalise[(cdiv(planes, planes_each) * chunks,)](
                 *(None if tensor is None else tensor.contiguous() for tensor in inputs),
                 *results,
                 planes,

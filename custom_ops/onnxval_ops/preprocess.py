@@ -106,24 +106,25 @@ def preprocess(
     check_choice("resize", resize, ("stretch", "letterbox"))
     check_choice("channels", channels, ("rgb", "bgr"))
     check_tensor("images", images, (torch.uint8,))
-    if images.ndim not in (3, 4) or images.shape[-1] != 3:
-        raise ValueError(f"images must have shape [N, H, W, 3] or [H, W, 3], not {list(images.shape)}")
+    shape = tuple(images.shape)
+    if len(shape) not in (3, 4) or shape[-1] != 3:
+        raise ValueError(f"images must have shape [N, H, W, 3] or [H, W, 3], not {list(shape)}")
     mean, std, pad = _per_channel("mean", mean), _per_channel("std", std), _per_channel("pad", pad)
     if not divisor or not all(std):
         raise ValueError(f"divisor and std must not be 0, but are {divisor} and {std}")
     height, width = check_sides("size", size, shortest=0)
-    out = output(out, (*images.shape[:-3], 3, height, width), torch.float32, images)
+    out = output(out, (*shape[:-3], 3, height, width), torch.float32, images)
     if not out.numel():
         return out
-    source = check_sides("the images' size", images.shape[-3:-1], shortest=1)
+    source = check_sides("the images' size", shape[-3:-1], shortest=1)
 
-    batch = images if images.ndim == 4 else images[None]
-    grid, tiles = plan_tiles(len(batch), height, width, _GPU_TILE)
+    count, strides = (shape[0], images.stride()) if len(shape) == 4 else (1, (0, *images.stride()))
+    grid, tiles = plan_tiles(count, height, width, _GPU_TILE)
     with launching(images):
         _preprocess[grid](
-            batch,
+            images,
             out,
-            batch.stride(),
+            strides,
             *source,
             *content_size(source, (height, width), resize),
             height,
@@ -132,7 +133,7 @@ def preprocess(
             mean,
             std,
             pad,
-            len(batch),
+            count,
             REVERSE=channels == "bgr",
             WIDE=max(span(images), out.numel()) >= 1 << 30,
             **tiles,

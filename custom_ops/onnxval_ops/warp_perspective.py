@@ -7,6 +7,7 @@ not quantised. Integers are sampled as `pixel − zero_point`, then rounded half
 """
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -209,31 +210,31 @@ def warp_perspective(
     _check_levels(images.dtype, zero_point, border_value)
     height, width = check_sides("size", size, shortest=0)
 
-    to_planar = [layout.index(axis) for axis in "NCHW"]
-    source = images.permute(to_planar)
-    lengths = {"N": len(matrices), "C": source.shape[1], "H": height, "W": width}
+    to_planar = operator.itemgetter(*map(layout.index, "NCHW"))
+    _, channels, *source = to_planar(images.shape)
+    lengths = {"N": matrices.shape[0], "C": channels, "H": height, "W": width}
     out = output(out, [lengths[axis] for axis in layout], images.dtype, images, matrices, index)
     if not out.numel():
         return out
-    check_sides("the images' size", source.shape[2:], shortest=1)
+    check_sides("the images' size", source, shortest=1)
 
-    taps, channels = TAPS[interpolation], source.shape[1]
-    grid, tiles = plan_tiles(len(matrices), height, width, _GPU_TILES[taps])
+    taps = TAPS[interpolation]
+    grid, tiles = plan_tiles(lengths["N"], height, width, _GPU_TILES[taps])
     with launching(images):
         _warp[grid](
             images,
             matrices.contiguous(),
             None if index is None else index.contiguous(),
             out,
-            source.stride(),
-            out.permute(to_planar).stride(),
+            to_planar(images.stride()),
+            to_planar(out.stride()),
             channels,
-            *source.shape[2:],
+            *source,
             height,
             width,
             float(border_value),
             int(zero_point),
-            len(matrices),
+            lengths["N"],
             TAPS=taps,
             BORDER=border,
             # With few taps, a pixel's channels are read together to keep more loads in flight.

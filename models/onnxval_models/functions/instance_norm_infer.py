@@ -12,7 +12,7 @@ def InstanceNormInfer(x, mean, variance, gamma, beta, epsilon: float):
     planes = op.Concat(op.Shape(x, end=2), op.Pow(op.Shape(x, start=2), 0), axis=0)
     centred = op.Cast(x, to=FLOAT.dtype) - op.Reshape(op.Cast(mean, to=FLOAT.dtype), planes)
     deviation = op.Sqrt(op.Cast(variance, to=FLOAT.dtype) + op.Constant(value_float=epsilon))
-    if op.Size(gamma) + op.Size(beta) == 0:
+    if op.Shape(gamma) + op.Shape(beta) == 0:
         y = centred / op.Reshape(deviation, planes)
     else:
         # Both pads add nothing here. They keep this branch well-formed in a call that takes the other one.
