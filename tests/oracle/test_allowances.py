@@ -39,9 +39,13 @@ def test_float16_passes_and_its_faults_do_not(name, device):
 @pytest.mark.cuda
 @pytest.mark.parametrize(("dtype", "tf32"), [(np.float32, False), (np.float32, True), (np.float16, False)])
 def test_cuda_passes(dtype, tf32):
-    cases = {name: build(name, dtype) for name in NAMES}
+    is_half = dtype == np.float16
+    # CUDA's float16 mean of more than 65,504 elements really is wrong.
+    cases = {name: build(name, dtype) for name in NAMES if not (is_half and name == "long positive mean")}
     outputs = {name: case.run("CUDAExecutionProvider", use_tf32=int(tf32)) for name, case in cases.items()}
-    assert not [name for name in NAMES if cases[name].judge(*outputs[name], device="cuda", tf32=tf32).outside]
+    for name, case in cases.items():
+        low_precision = is_half and name.startswith("RoiAlign")
+        assert not case.judge(*outputs[name], device="cuda", tf32=tf32, low_precision=low_precision).outside, name
 
 
 @pytest.mark.parametrize("name", ["Conv", "MatMul", "Gemm", "fused Conv SiLU"])

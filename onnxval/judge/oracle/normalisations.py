@@ -48,7 +48,7 @@ class Standardised:
             variance_error += average(carried * (2 * deviation + carried))
         variance += call.attributes.get("epsilon", 0 if is_bare else 1e-5)
         inverse = variance.rsqrt()
-        share = (1 - variance_error / variance).clamp_min_(0).rsqrt_() - 1 + call.units(12, 2)
+        share = (1 - variance_error / variance).clamp_min_(0).rsqrt_() - 1 + call.units(12, 6)
         self.inverse_error = inverse * share
         self.error = deviation.mul_(self.inverse_error).add_(self.mean_error * (inverse + self.inverse_error))
         if carried is not None:

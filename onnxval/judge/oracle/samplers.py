@@ -24,6 +24,11 @@ def blend_unit(call: Call) -> float:
     return UNIT + half_unit(call.dtype) / 3
 
 
+def _reduced_unit(call: Call) -> float:
+    """ONNX Runtime's CUDA RoiAlign takes even its coordinates and sums in float16, which counts as low precision."""
+    return half_unit(call.dtype) if call.arithmetic.low_precision else 0.0
+
+
 def slope(x: torch.Tensor, axis: int) -> torch.Tensor:
     """The larger of each element's differences from its two neighbours."""
     steps = x.diff(dim=axis).abs_()
@@ -46,7 +51,7 @@ def grid_sample(call: Call) -> Estimate:
     x, grid = call[0], call[1]
     mode, axes = call.attributes.get("mode", "linear"), list(range(2, x.held.ndim))
     value = call.run(call.values)[0]
-    nudge = grid.held.abs().add_(1).mul_(2 * COORDINATE).add_(grid.bound())
+    nudge = grid.held.abs().add_(1).mul_(2 * COORDINATE + 4 * _reduced_unit(call)).add_(grid.bound())
     moves = torch.zeros_like(value, dtype=x.spread_type)
     for direction in torch.eye(len(axes), device=value.device):
         sides = (call.run([x.held, grid.held + sign * direction * nudge])[0] for sign in (-1, 1))
@@ -74,15 +79,16 @@ def roi_align(call: Call) -> Estimate:
     options.setdefault("coordinate_transformation_mode", default_coordinate_mode(call.node.version or 16))
     bins, is_max = roi_bins(rois.held, **options), call.attributes.get("mode") == "max"
     # How far the vertical and the horizontal coordinates of each ROI may be off.
-    ends = (rois.held.abs() * COORDINATE + 2 * rois.bound()).reshape(-1, 2, 2).amax(1).flip(1)
-    slacks = ends.T * abs(options.get("spatial_scale", 1.0)) + COORDINATE
+    rounding = COORDINATE + 5 * _reduced_unit(call)
+    ends = (rois.held.abs() * rounding + 2 * rois.bound()).reshape(-1, 2, 2).amax(1).flip(1)
+    slacks = ends.T * abs(options.get("spatial_scale", 1.0)) + rounding
 
     def pooled(image: torch.Tensor) -> torch.Tensor:
         return call.run(call.helds, {0: image})[0]
 
     samples = int((bins[0].grid * bins[1].grid).max().clamp(min=1))
     size = x.held.abs()
-    share = 12 * blend_unit(call) + UNIT * (random_units(samples) + drift_units(samples))
+    share = 12 * blend_unit(call) + (UNIT + _reduced_unit(call)) * (random_units(samples) + drift_units(samples))
     spread = pooled(size * share + x.bound())
     if is_max:
         # The largest of a sample's four weights is at least a quarter.
