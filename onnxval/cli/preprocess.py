@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from onnxval.cli.options import check_outputs, json_option
 from onnxval.files import write_text
 
 
@@ -36,12 +37,13 @@ from onnxval.files import write_text
 @click.option("--detections", metavar="SPEC", help="How to read the model's outputs, as in `onnxval compare`.")
 @click.option("--score-threshold", type=float, help="The score cut that is applied outside the model.")
 @click.option("--iou-threshold", type=float, help="The threshold of an NMS that is applied outside the model.")
-@click.option("--json", "json_file", type=click.Path(dir_okay=False, path_type=Path), help="Write the report as JSON.")
+@json_option
 def preprocess(json_file: Path | None, **options: Any) -> None:
     """Check preprocessing against its recipe, and name its mistakes.
 
     Exits with 0 if every value is within two 8-bit levels of the recipe, and with 1 if not.
     """
+    check_outputs([json_file], [options["subject"].rsplit(":", 1)[0], options["images"], options["model"]])
     from onnxval.preprocess import check_preprocessing
     from onnxval.views.preprocess import render_preprocess
 

@@ -3,12 +3,14 @@ import onnx
 import pytest
 from expansions import expand, homographies, noise
 
+import onnxval
 from graphs import normal, parse
 from onnxval.interpreter.run import Interpreter
 from onnxval.interpreter.table import OPERATORS
 from onnxval.interpreter.triton_table import triton_operators
 from onnxval.load.model import load_model
 from onnxval_models.functions import attach_functions, call_model, call_nodes
+from onnxval_ops.warp_perspective import warp_perspective
 
 STATISTICS = {"x": normal(2, 3, 5), "mean": normal(2, 3, seed=1), "variance": normal(2, 3, seed=2) ** 2}
 WARPED = {"images": noise(2, 2, 9, 8, dtype=np.float32), "matrices": homographies(2, (9, 8), (6, 7))}
@@ -69,3 +71,24 @@ def test_a_function_is_attached_once_to_a_graph_of_ones_own():
 def test_a_wrong_call_is_refused(op_type, inputs, attributes, message):
     with pytest.raises(ValueError, match=message):
         call_model(op_type, inputs, **attributes)
+
+
+@pytest.mark.parametrize("candidate", ["triton", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_call
+def test_compare_judges_the_call_as_one_node(candidate, op_type, inputs, attributes):
+    report = onnxval.compare(call_model(op_type, inputs, **attributes), providers=["cpu", candidate], inputs=inputs)
+    (node,) = (node for node in report.comparisons[0].nodes if node.op_type == op_type)
+    assert report.verdict in ("identical", "rounding")
+    assert node.status in ("identical", "rounding") and node.ran_on == candidate
+
+
+def test_compare_blames_a_kernel_that_reflects_the_wrong_way():
+    def warp(images, matrices, index, **attributes):
+        return warp_perspective(images, matrices, **attributes | {"border": "reflect"})
+
+    model = call_model("WarpPerspective", WARPED, size=(6, 7), border="reflect101")
+    report = onnxval.compare(
+        model, providers=["cpu", "triton"], inputs=WARPED, kernels={"onnxval.WarpPerspective": warp}
+    )
+    blamed = report.comparisons[0].first_divergent
+    assert (report.verdict, blamed.node, blamed.provider) == ("fault", "WarpPerspective", "triton")
