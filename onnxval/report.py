@@ -74,6 +74,8 @@ class NodeReport:
     accumulated: Difference | None = None
     own: OwnError | None = None
     reference_own: OwnError | None = None
+    # As relative L2: the larger own error of the two sides or, between twins, the growth of the accumulated error.
+    added_error: float = 0.0
     note: str | None = None
 
 
@@ -151,6 +153,8 @@ class Divergence:
     # Whether a run with that one thing changed bore the cause out.
     confirmed: bool = False
     description: str = ""
+    # Set where the ONNX specification leaves this case open.
+    undefined: str | None = None
 
 
 @dataclass
@@ -203,6 +207,10 @@ class Comparison:
     detections: DetectionReport | None = None
     outputs: list[Difference] = field(default_factory=list)
     nodes: list[NodeReport] = field(default_factory=list)
+    # The nodes that add the most error, largest first.
+    contributors: list[str] = field(default_factory=list)
+    # What made the difference that a flip or a drift grew from.
+    origin: str | None = None
     cure: Cure | None = None
     failure: Failure | None = None
     samples: Samples = field(default_factory=Samples)

@@ -34,6 +34,8 @@ class Interpreter:
         self.model = model
         self.device = device
         self.layers = list(layers)
+        # The nodes to send to ONNX Runtime's CPU provider, whatever the tables hold.
+        self.on_cpu: set[str] = set()
         self.ran_on: dict[str, str] = {}
         self.layer_calls: Counter[tuple[str, str]] = Counter()
         self._weights: dict[ir.Value, Any] = {}
@@ -92,6 +94,8 @@ class Interpreter:
 
     def _execute(self, node: ir.Node, scope: Scope, name: str) -> tuple[str, list[Any]]:
         inputs = [self._value(value, scope) for value in node.inputs]
+        if name in self.on_cpu:
+            return FALLBACK, self._replay(node, inputs, scope, name)
         for label, table in self.layers:
             try:
                 return label, evaluate(node, inputs, table, self.device, native=True)

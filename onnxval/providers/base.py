@@ -28,12 +28,14 @@ class ProviderSettings:
 class Tap:
     """The intermediate tensors of one run, under their names in the original graph and in about its order.
 
-    The stream also carries the graph's outputs. Consumers may have read a `loose` tensor in a wider type.
+    A `widened` tensor is float16 in the graph but was kept in float32. A `loose` one arrives as float16, though some
+    of its consumers read it in float32.
     """
 
     names: frozenset[str]
     tensors: Iterator[tuple[str, Value]]
     loose: frozenset[str] = frozenset()
+    widened: frozenset[str] = frozenset()
     notes: list[str] = field(default_factory=list)
 
 

@@ -18,7 +18,9 @@ _LARGEST_KEPT = 128
 def outline(model: Model) -> onnx.ModelProto:
     graph = model.graph
     inputs = [ir.serde.serialize_value(value) for value in graph.inputs if not value.is_initializer()]
-    constants = [(name, value.const_value) for name, value in graph.initializers.items() if value.const_value is not None]
+    constants = [
+        (name, value.const_value) for name, value in graph.initializers.items() if value.const_value is not None
+    ]
     nodes = []
     for node in graph:
         if node.op_type == "Constant" and "value" in node.attributes:
@@ -55,7 +57,8 @@ def tensor_types(model: onnx.ModelProto, inputs: Arrays) -> dict[str, onnx.TypeP
 
 def tensor_sizes(types: dict[str, onnx.TypeProto.Tensor]) -> dict[str, int]:
     return {
-        name: math.prod(dim.dim_value for dim in kind.shape.dim) * helper.tensor_dtype_to_np_dtype(kind.elem_type).itemsize
+        name: math.prod(dim.dim_value for dim in kind.shape.dim)
+        * helper.tensor_dtype_to_np_dtype(kind.elem_type).itemsize
         for name, kind in types.items()
         if kind.elem_type and kind.HasField("shape") and all(dim.HasField("dim_value") for dim in kind.shape.dim)
     }

@@ -101,8 +101,8 @@ class RemoteSession(Session):
         return self._call("idle_reason")
 
     def tap(self, inputs: Arrays, budget: int) -> Tap:
-        names, loose, notes = self._call("tap", dict(inputs), budget)
-        return Tap(frozenset(names), self._pull(singly=budget == 0), frozenset(loose), notes)
+        names, loose, widened, notes = self._call("tap", dict(inputs), budget)
+        return Tap(frozenset(names), self._pull(singly=budget == 0), frozenset(loose), frozenset(widened), notes)
 
     def _pull(self, singly: bool) -> Iterator[tuple[str, Value]]:
         while batch := self._call("pull", singly):

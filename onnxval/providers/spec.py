@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from urllib.parse import quote, unquote
 
 from onnxval.errors import InputError
 
@@ -11,7 +12,7 @@ OPT_LEVELS = ("none", "basic", "extended", "all")
 _OWN_PROVIDERS = ("triton", "reference", "recorded")
 _SWITCH = {"on": "on", "1": "on", "true": "on", "off": "off", "0": "off", "false": "off"}
 _CHOICES = {"opt": OPT_LEVELS, "tf32": ("on", "off"), "kernels": ("default", "all")}
-_KNOWN_OPTIONS = {"triton": ("kernels",), "reference": (), "cpu": ("opt", "disable", "threads")}
+_KNOWN_OPTIONS = {"triton": ("kernels", "cpu"), "reference": (), "cpu": ("opt", "disable", "threads")}
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,26 @@ class ProviderSpec:
         return [name for name in self.options.get("disable", "").split("+") if name]
 
     @property
+    def cpu_nodes(self) -> list[str]:
+        """The nodes that the option `cpu` moves to ORT's CPU provider. Their names are percent-encoded."""
+        return [unquote(name) for name in self.options.get("cpu", "").split("+") if name]
+
+    def with_cpu_nodes(self, names: Sequence[str]) -> ProviderSpec:
+        return self.with_options({"cpu": "+".join(map(quote, dict.fromkeys([*self.cpu_nodes, *names])))})
+
+    def with_disabled(self, passes: Sequence[str]) -> ProviderSpec:
+        return self.with_options({"disable": "+".join([*self.disabled_passes, *passes])})
+
+    @property
     def session_config(self) -> dict[str, str]:
         """Options with a dot, such as `session.disable_prepacking`, are entries of ORT's session configuration."""
-        return {key: value for key, value in self.options.items() if "." in key}
+        moved = {"session.name_based_layer_assignment": f"cpu({', '.join(self.cpu_nodes)})"} if self.cpu_nodes else {}
+        return moved | {key: value for key, value in self.options.items() if "." in key}
 
     @property
     def execution_options(self) -> dict[str, str]:
         """The options that go to ORT's execution provider."""
-        ours = ("opt", "disable", "threads", "tf32", "reference")
+        ours = ("opt", "disable", "threads", "tf32", "cpu")
         options = {key: value for key, value in self.options.items() if key not in ours and "." not in key}
         if self.name == "cuda" and "tf32" in self.options:
             options["use_tf32"] = str(int(self.uses_tf32))

@@ -47,11 +47,14 @@ class TritonProvider(Provider):
     def load(self, model: Model, spec: ProviderSpec | None = None) -> Session:
         from onnxval.interpreter.triton_table import triton_operators
 
-        all_kernels = self._compiled or (spec or self.spec).options.get("kernels") == "all"
+        spec = spec or self.spec
+        all_kernels = self._compiled or spec.options.get("kernels") == "all"
         layers = [("triton", triton_operators(all_kernels)), ("torch", OPERATORS)]
         if self._user is not None:
             layers.insert(0, (USER, self._user))
-        return TritonSession(Interpreter(model, "cuda" if self._compiled else "cpu", layers), self._user, self._on_node)
+        interpreter = Interpreter(model, "cuda" if self._compiled else "cpu", layers)
+        interpreter.on_cpu.update(spec.cpu_nodes)
+        return TritonSession(interpreter, self._user, self._on_node)
 
 
 class TritonSession(Session):
@@ -62,7 +65,9 @@ class TritonSession(Session):
     def run(self, inputs: Arrays) -> dict[str, Value]:
         wanted = {value.name for value in self._graph.outputs}
         found = {name: to_numpy(value) for name, value in self._steps(inputs) if name in wanted}
-        given = {value.name: value.const_value.numpy() for value in self._graph.outputs if value.const_value is not None}
+        given = {
+            value.name: value.const_value.numpy() for value in self._graph.outputs if value.const_value is not None
+        }
         return {value.name or "": {**given, **inputs, **found}[value.name] for value in self._graph.outputs}
 
     def tap(self, inputs: Arrays, budget: int) -> Tap:

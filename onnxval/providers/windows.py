@@ -22,7 +22,9 @@ _MOST_NODES = 500
 class Windows:
     """Each window is a model of its own, fed with the live tensors of those before it. No node runs twice."""
 
-    def __init__(self, model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], build: Callable[[onnx.ModelProto], Runner]):
+    def __init__(
+        self, model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], build: Callable[[onnx.ModelProto], Runner]
+    ):
         self._model, self._nodes, self._build = model, nodes, build
         self._reads = [node_reads(node) for node in nodes]
         self._last_read = {name: index for index, names in enumerate(self._reads) for name in names}
@@ -45,7 +47,9 @@ class Windows:
                 error.node = only or error.node
                 raise
             del feeds
-            live = {name: value for name, value in (live | results).items() if self._last_read.get(name, -1) > window[-1]}
+            live = {
+                name: value for name, value in (live | results).items() if self._last_read.get(name, -1) > window[-1]
+            }
             for name in list(results):
                 yield name, results.pop(name)
 
@@ -79,11 +83,15 @@ class Windows:
             inputs,
             [onnx.ValueInfoProto(name=name) for node in nodes for name in node.output if name],
             [self._weights[name] for name in read if name in self._weights and name not in feeds],
-            sparse_initializer=[tensor for tensor in self._model.graph.sparse_initializer if tensor.values.name in read],
+            sparse_initializer=[
+                tensor for tensor in self._model.graph.sparse_initializer if tensor.values.name in read
+            ],
         )
         version = max(self._model.ir_version, onnx.IR_VERSION_2019_1_22)  # From here, weights need not be inputs.
         runner = self._build(
-            helper.make_model(graph, ir_version=version, opset_imports=self._model.opset_import, functions=self._model.functions)
+            helper.make_model(
+                graph, ir_version=version, opset_imports=self._model.opset_import, functions=self._model.functions
+            )
         )
         if len(window) == len(self._nodes):
             self._kept = (key, runner)

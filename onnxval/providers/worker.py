@@ -71,7 +71,7 @@ class Server:
     def tap(self, handle: int, inputs: Arrays, budget: int) -> list[list[str]]:
         tap = self._sessions[handle].tap(inputs, budget)
         self._taps[handle] = tap.tensors
-        return [sorted(tap.names), sorted(tap.loose), tap.notes]
+        return [sorted(tap.names), sorted(tap.loose), sorted(tap.widened), tap.notes]
 
     def pull(self, handle: int, singly: bool) -> list[tuple[str, Value]]:
         """The next few tensors of the session's tap; none at its end."""

@@ -26,6 +26,9 @@ class DeployedGraph:
         self._outputs = {info.name for info in original.graph.output}
         self._original, self.loose = self._match(graph)
         self.names = frozenset(self._original.values())
+        self.widened = frozenset(
+            plain for name, plain in self._original.items() if self._blocked.names.get(name, name) != plain
+        )
         self.nodes = self._ordered(graph)
 
     def originals(self, name: str, value: Value) -> Iterator[tuple[str, Value]]:
@@ -61,7 +64,9 @@ class DeployedGraph:
             for name in node_reads(node):
                 readers[name].append(node)
         # ORT moves quantization across nodes such as MaxPool, whose outputs keep their names but not their values.
-        requantized = {n.output[0] for n in graph.node if n.op_type == "DequantizeLinear" and n.output[0] not in self._producers}
+        requantized = {
+            n.output[0] for n in graph.node if n.op_type == "DequantizeLinear" and n.output[0] not in self._producers
+        }
         narrow: dict[str, str] = {}
         wide: dict[str, str] = {}
         for node in graph.node:

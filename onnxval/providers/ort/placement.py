@@ -31,5 +31,7 @@ def placement_of(graph: ir.Graph, assigned: Sequence[tuple[str, str]]) -> dict[s
         elif node.op_type in ("Shape", "Size"):
             placement[name] = FOLDED
         else:
-            placement[name] = " or ".join(sorted(made_up | set(feeding[:1][0].split(" or ") if feeding else everywhere)))
+            placement[name] = " or ".join(
+                sorted(made_up | set(feeding[:1][0].split(" or ") if feeding else everywhere))
+            )
     return placement

@@ -20,7 +20,9 @@ class OrtProvider(Provider):
     def __init__(self, spec: ProviderSpec, settings: ProviderSettings, on_node: Callable[[str], None]):
         super().__init__(spec, settings)
         if importlib.util.find_spec("onnxruntime") is None:
-            raise ProviderError("ONNX Runtime is not installed: pip install onnxruntime (or onnxruntime-gpu)", "unavailable")
+            raise ProviderError(
+                "ONNX Runtime is not installed: pip install onnxruntime (or onnxruntime-gpu)", "unavailable"
+            )
         self._on_node = on_node
         self._execution_provider = _find(spec.name)
         self._probe()
@@ -33,7 +35,10 @@ class OrtProvider(Provider):
         import onnxruntime as ort
 
         device = _gpu_name(self.spec.options.get("device_id", "0")) if self.spec.name == "cuda" else None
-        return {"device": device or self._execution_provider.removesuffix("ExecutionProvider"), "onnxruntime": ort.__version__}
+        return {
+            "device": device or self._execution_provider.removesuffix("ExecutionProvider"),
+            "onnxruntime": ort.__version__,
+        }
 
     def passes(self) -> list[str]:
         from onnxval.providers.ort.passes import pass_names
@@ -82,8 +87,14 @@ def _find(name: str) -> str:
     if known[name] not in ort.get_available_providers():
         remedy = "install a build of ONNX Runtime that has it"
         if name in ("cuda", "tensorrt"):
-            remedy = _GPU_REMEDY if _gpu_name("0") else f"no NVIDIA GPU was found either; on a machine with one, {_GPU_REMEDY}"
-        raise ProviderError(f"this ONNX Runtime {ort.__version__} is built without {known[name]}: {remedy}", "unavailable")
+            remedy = (
+                _GPU_REMEDY
+                if _gpu_name("0")
+                else f"no NVIDIA GPU was found either; on a machine with one, {_GPU_REMEDY}"
+            )
+        raise ProviderError(
+            f"this ONNX Runtime {ort.__version__} is built without {known[name]}: {remedy}", "unavailable"
+        )
     return str(known[name])
 
 

@@ -31,7 +31,12 @@ class OrtSession(Session):
     ):
         assert model.path is not None
         self._path, self._rewritten = model.path.absolute(), model.rewritten
-        self._spec, self._execution_provider, self._libraries, self._on_node = spec, execution_provider, libraries, on_node
+        self._spec, self._execution_provider, self._libraries, self._on_node = (
+            spec,
+            execution_provider,
+            libraries,
+            on_node,
+        )
         self._outline = outline(model)
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._tapped: tuple[DeployedGraph, Windows, list[str]] | None = None
@@ -74,7 +79,7 @@ class OrtSession(Session):
             for name, value in windows.run(inputs, sizes, budget, lambda node: self._on_node(deployed.origin(node))):
                 yield from deployed.originals(name, value)
 
-        return Tap(deployed.names, tensors(), deployed.loose, notes)
+        return Tap(deployed.names, tensors(), deployed.loose, deployed.widened, notes)
 
     def _prepare(self, types: dict[str, onnx.TypeProto.Tensor]) -> tuple[DeployedGraph, Windows, list[str]]:
         """Tap the graph that ORT really runs: exposing tensors in the original would stop its fusions."""

@@ -85,7 +85,9 @@ def _packed(value: np.ndarray) -> np.ndarray:
 
 
 def _to_ort(value: np.ndarray, content: np.ndarray) -> Any:
-    result = ort.OrtValue.ortvalue_from_shape_and_type(list(value.shape), onnx.helper.np_dtype_to_tensor_dtype(value.dtype))
+    result = ort.OrtValue.ortvalue_from_shape_and_type(
+        list(value.shape), onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+    )
     if content.size:
         ctypes.memmove(result.data_ptr(), content.ctypes.data, content.size)
     return result
@@ -95,7 +97,9 @@ def _from_ort(value: Any) -> Value:
     if value.element_type() == onnx.TensorProto.STRING:
         return value.numpy()
     content = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()) if math.prod(value.shape()) else b""
-    return onnx.numpy_helper.to_array(onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=content))
+    return onnx.numpy_helper.to_array(
+        onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=content)
+    )
 
 
 @contextlib.contextmanager
@@ -145,4 +149,6 @@ def captured_output() -> Iterator[list[str]]:
 
 def probe_model() -> bytes:
     header = '<ir_version: 8, opset_import: ["": 13]>'
-    return bytes(onnx.parser.parse_model(header + "probe (float[2] x) => (float[2] y) { y = Relu(x) }").SerializeToString())
+    return bytes(
+        onnx.parser.parse_model(header + "probe (float[2] x) => (float[2] y) { y = Relu(x) }").SerializeToString()
+    )

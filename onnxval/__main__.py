@@ -1,0 +1,3 @@
+from onnxval.cli import main
+
+main(prog_name="onnxval")

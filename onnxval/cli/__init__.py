@@ -1,0 +1,61 @@
+"""The `onnxval` command."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from onnxval.errors import OnnxvalError
+from onnxval.views.text import plain
+
+# Each is the function of that name in the module of that name.
+_COMMANDS = ("compare", "reduce", "record", "ops", "preprocess", "providers", "build", "demo")
+_CANNOT_RUN, _INTERRUPTED = 2, 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Exit 1 means that results differ, so nothing else may end with it, not even a bug of our own."""
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            click.echo("onnxval: interrupted", err=True)
+            ctx.exit(_INTERRUPTED)
+        except Exception as error:
+            if os.environ.get("ONNXVAL_DEBUG"):
+                sys.excepthook(type(error), error, error.__traceback__)
+            click.echo(f"onnxval: {plain(_message(error))}", err=True)
+            ctx.exit(_CANNOT_RUN)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OnnxvalError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError) or "out of memory" in str(error):
+        return "ran out of memory: try a smaller --memory or smaller inputs"
+    return f"internal error, {type(error).__name__}: {error} (ONNXVAL_DEBUG=1 shows where)"
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="onnxval")
+def main() -> None:
+    """Find where an ONNX model diverges between ONNX Runtime CPU, CUDA and Triton, and why.
+
+    Exit codes: 0 the results hold, 1 they do not or a node is wrong, 2 something could not run, 3 nothing was compared.
+    """

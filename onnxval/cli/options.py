@@ -1,0 +1,96 @@
+"""Options that several commands share. Each is named like the argument of the Python function behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from onnxval.errors import InputError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
+_TAKE_SEVERAL = ("--input-shapes", "--val-range", "--atol", "--rtol")
+
+
+class SeveralValues(click.Command):
+    """Also accepts Polygraphy's `--atol a:1e-3 b:1e-2`, with several values after one flag."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for argument in args:
+            follows_value = len(spread) > 1 and spread[-2] in _TAKE_SEVERAL and not argument.startswith("-")
+            is_value = argument.endswith("]") or argument[-1:].isdigit()
+            spread += (
+                [spread[-2], argument] if follows_value and is_value and not Path(argument).exists() else [argument]
+            )
+        return super().parse_args(ctx, spread)
+
+
+def _group(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def apply(function: Function) -> Function:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return apply
+
+
+def _several(flag: str, metavar: str, text: str) -> Callable[[Any], Any]:
+    return click.option(
+        flag, multiple=True, metavar=metavar, help=text, callback=lambda _, __, given: list(given) or None
+    )
+
+
+providers_option = click.option(
+    "--providers",
+    metavar="A,B,...",
+    help="The first is the reference; options follow colons, as in cuda:tf32=off.  [default: those of cpu, cuda and "
+    "triton that work here]",
+)
+kernels_option = click.option("--kernels", metavar="FILE.py", help="Your own kernels, laid over the triton provider's.")
+json_option = click.option("--json", "json_file", type=OUTPUT_FILE, help="Write the report as JSON.")
+
+input_options = _group(
+    click.option(
+        "--inputs",
+        "--load-inputs",
+        "inputs",
+        metavar="PATH",
+        help=".npz, .npy, an image, test_data_set_N, Polygraphy's JSON, or a folder of them.  [default: random values]",
+    ),
+    click.option("--preprocess", metavar="RECIPE", help="For images, such as letterbox,bgr,scale=1/255."),
+    click.option(
+        "--data-loader-script", metavar="FILE.py[:FUNCTION]", help="A generator of inputs, as for Polygraphy."
+    ),
+    click.option("--iterations", type=click.IntRange(1), help="How many random samples to draw, or at most to read."),
+    click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="For random inputs."),
+    _several("--input-shapes", "NAME:[1,3,640,640]", "The shapes of dynamic inputs."),
+    _several("--val-range", "[NAME:][LOW,HIGH]", "The range of random values."),
+)
+
+run_options = _group(
+    kernels_option,
+    click.option("--custom-op-library", "custom_op_libraries", multiple=True, metavar="FILE", help="Load it into ORT."),
+    click.option("--memory", metavar="SIZE", help="The budget for tensors held at once.  [default: 2GB]"),
+    click.option(
+        "--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For each provider call."
+    ),
+)
+
+result_options = _group(
+    click.option("--detections", metavar="SPEC", help="How to read the outputs: a format, file.py:function or none."),
+    click.option("--score-threshold", type=float, help="The score cut that is applied outside the model."),
+    click.option("--iou-threshold", type=float, help="The threshold of an NMS that is applied outside the model."),
+    _several("--atol", "[NAME:]VALUE", "Gate the outputs element by element, instead of at 1% relative L2."),
+    _several("--rtol", "[NAME:]VALUE", "As --atol, relative to the reference."),
+)
+
+
+def check_outputs(outputs: list[Path | None], inputs: list[str | None]) -> None:
+    """Refuse, before any work, to write over a file that is being read."""
+    for output in filter(None, outputs):
+        if any(output.resolve() == Path(given).resolve() for given in filter(None, inputs)):
+            raise InputError(f"{output} is one of the files to read: choose another name for the output")

@@ -1,0 +1,1 @@
+"""Comparing providers on a model, from the samples to the verdict."""

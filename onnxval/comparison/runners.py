@@ -1,0 +1,104 @@
+"""The providers of one comparison, each with its model, started and run side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+
+from onnxval.errors import InputError, ProviderError
+from onnxval.load.model import Model, Value
+from onnxval.load.names import match_names
+from onnxval.providers import Provider, Session
+from onnxval.providers.base import Arrays
+
+
+@dataclass(eq=False)
+class Runner:
+    """`model` is the reference's own or a twin of it. After a `failure` the runner gets no more samples."""
+
+    provider: Provider
+    model: Model
+    original: Model
+    label: str
+    session: Session | None = None
+    failure: ProviderError | None = None
+    info: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._inputs = _match(
+            "input", self.model, [spec.name for spec in self.model.inputs], [spec.name for spec in self.original.inputs]
+        )
+        # The reference's name for each output that both models have.
+        self.renames = match_names(
+            [spec.name for spec in self.model.outputs], [spec.name for spec in self.original.outputs]
+        )
+        if not self.renames:
+            raise InputError(f"{self.model.name} and {self.original.name} have no output in common")
+
+    def load(self) -> None:
+        try:
+            self.session = self.provider.load(self.model)
+            self.info = self.provider.info()
+        except ProviderError as error:
+            self.failure = error
+
+    def inputs_for(self, arrays: Arrays) -> Arrays:
+        """A twin may name its inputs differently, or take them in a narrower type."""
+        if self.model is self.original:
+            return arrays
+        fitted = {}
+        for spec in self.model.inputs:
+            value = arrays[self._inputs[spec.name]]
+            with np.errstate(over="ignore"):
+                fitted[spec.name] = value if spec.dtype is None else value.astype(spec.dtype, copy=False)
+        return fitted
+
+    def run(self, arrays: Arrays) -> dict[str, Value] | None:
+        if self.session is None or self.failure is not None:
+            return None
+        try:
+            return self.session.run(self.inputs_for(arrays))
+        except ProviderError as error:
+            self.failure = error
+            return None
+
+
+def _match(kind: str, model: Model, wanted: list[str], offered: list[str]) -> dict[str, str]:
+    matched = match_names(wanted, offered)
+    if missing := [name for name in wanted if name not in matched]:
+        raise InputError(f"{model.name} has the {kind} {missing[0]!r}, which the reference model lacks: it is no twin")
+    return matched
+
+
+class Crew(ExitStack):
+    """Owns providers and their sessions, and the threads that wait on them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.providers: list[Provider] = []
+        self._threads = ThreadPoolExecutor(max_workers=8)
+
+    def hire(self, provider: Provider) -> Provider:
+        self.providers.append(self.enter_context(provider))
+        return provider
+
+    def start(self, action: Callable[[Runner], object], runners: Sequence[Runner]) -> list[Future[object]]:
+        return [self._threads.submit(action, runner) for runner in runners]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool | None:
+        if error is not None:
+            for provider in self.providers:
+                provider.abort()
+        self._threads.shutdown(cancel_futures=True)
+        return super().__exit__(kind, error, traceback)

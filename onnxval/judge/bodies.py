@@ -1,0 +1,93 @@
+"""The subgraphs of If, Loop and Scan, as models of their own that a provider can run and tap."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxval.interpreter.control_flow import CONTROL_FLOW
+from onnxval.interpreter.tensors import to_numpy, to_torch
+from onnxval.judge.difference import same_bits
+from onnxval.judge.own_error import slot_value
+from onnxval.judge.trace import Step, Subject
+from onnxval.load.model import Model, Value, captures, load_model
+from onnxval.providers.windows import describe
+
+# A long loop is inspected for as many iterations as make up this many nodes.
+MOST_INNER_NODES = 4000
+
+
+@dataclass
+class Unrolled:
+    """`runs` has the first runs of the node's subgraphs, each with the name of its attribute; `total` counts all."""
+
+    runs: list[tuple[str, Subject]] = field(default_factory=list)
+    total: int = 0
+    reproduced: bool = False
+
+
+def has_bodies(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in CONTROL_FLOW
+
+
+def unroll(step: Step, subject: Subject, sessions: ExitStack) -> Unrolled:
+    """Drive the node by hand, with its subgraphs running on the provider and fed with the provider's own tensors."""
+    values = {value: slot_value(slot, step.device) for value, slot in step.slots.items()}
+    constants = {value for value, slot in step.slots.items() if slot.constant and isinstance(values[value], np.ndarray)}
+    names = {a.as_graph(): name for name, a in step.node.attributes.items() if a.type == ir.AttributeType.GRAPH}
+    opened: dict[ir.Graph, Subject] = {}
+    result = Unrolled()
+
+    def run(graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
+        outer = captures(graph)
+        fed = {value.name or "": to_numpy(argument) for value, argument in zip(graph.inputs, arguments, strict=False)}
+        fed |= {value.name or "": values[value] for value in outer if value not in constants}
+        if graph not in opened:
+            weights = {value.name or "": values[value] for value in outer if value in constants}
+            model = _standalone(graph, subject.model, fed, weights)
+            session = sessions.enter_context(subject.provider.load(model, subject.spec))
+            opened[graph] = dataclasses.replace(subject, model=model, session=session, hidden=frozenset())
+        body = dataclasses.replace(opened[graph], inputs=fed)
+        if result.total * len(graph) < MOST_INNER_NODES:
+            result.runs.append((names[graph], body))
+        result.total += 1
+        outputs = body.session.run(fed)
+        return [to_torch(outputs[value.name or ""]) for value in graph.outputs]
+
+    inputs = [to_torch(values[value]) if value in values else None for value in step.node.inputs]
+    outputs = CONTROL_FLOW[step.node.domain, step.node.op_type](step.node, inputs, run, "cpu")
+    result.reproduced = all(same_bits(to_numpy(outputs[i]), to_numpy(seen)) for i, seen in step.observed.items())
+    return result
+
+
+def _standalone(graph: ir.Graph, parent: Model, fed: dict[str, Value], weights: dict[str, Value]) -> Model:
+    declared = {value.name: ir.serde.serialize_value(value) for value in [*graph.inputs, *captures(graph)]}
+    inputs = [describe(name, value, declared.get(name)) for name, value in fed.items()]
+    for info in inputs:
+        if info.type.HasField("tensor_type"):
+            info.type.tensor_type.ClearField("shape")  # What a loop carries may change rank.
+    stored = {
+        name: value.const_value.numpy() for name, value in graph.initializers.items() if value.const_value is not None
+    }
+    proto = onnx.helper.make_graph(
+        [ir.serde.serialize_node(node) for node in graph],
+        graph.name or "body",
+        inputs,
+        [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(value.name for value in graph.outputs)],
+        [onnx.numpy_helper.from_array(array, name) for name, array in (stored | weights).items()],
+    )
+    return load_model(
+        onnx.helper.make_model(
+            proto,
+            ir_version=max(parent.onnx.ir_version, onnx.IR_VERSION_2019_1_22),
+            opset_imports=[onnx.helper.make_opsetid(*opset) for opset in parent.onnx.opset_imports.items()],
+            functions=[ir.serde.serialize_function(function) for function in parent.onnx.functions.values()],
+        )
+    )

@@ -1,0 +1,137 @@
+"""One provider's tapped run, as steps through the original graph.
+
+A tensor that the provider did not expose, because a fusion swallowed it, is derived on demand by the oracle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxval.interpreter.tensors import stored_array, to_torch
+from onnxval.judge.oracle import Arithmetic, Estimate, is_random
+from onnxval.load.model import Model, Value, output_names, reads
+from onnxval.providers import Provider, ProviderSpec, Session, Tap
+from onnxval.providers.base import Arrays
+
+REFERENCE, CANDIDATE = 0, 1
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One side of a comparison, with one sample. `hidden` tensors are treated as if they had not been exposed."""
+
+    role: int
+    label: str
+    provider: Provider
+    spec: ProviderSpec
+    model: Model
+    session: Session
+    inputs: Arrays
+    hidden: frozenset[str] = frozenset()
+
+    @property
+    def is_recording(self) -> bool:
+        return self.spec.name == "recorded"
+
+    @property
+    def behaves_as(self) -> ProviderSpec:
+        return self.provider.behaves_as if self.is_recording else self.spec
+
+
+@dataclass(eq=False)
+class Slot:
+    """A tensor that a node reads: a value, a weight not yet loaded, or output `position` of an unexposed step."""
+
+    value: Any = None
+    weight: ir.TensorProtocol | None = None
+    source: Step | None = None
+    position: int = 0
+    widened: bool = False
+    constant: bool = False
+
+    def known(self, device: str) -> Any:
+        return self.value if self.weight is None else to_torch(stored_array(self.weight), device)
+
+
+@dataclass(eq=False)
+class Step:
+    """A node with what it read and, by position, the outputs that were seen.
+
+    A step keeps its inputs alive, and an unexposed slot its step: so a region lives until its last node is judged.
+    """
+
+    node: ir.Node
+    index: int
+    slots: dict[ir.Value, Slot]
+    observed: dict[int, Any]
+    constant: bool
+    device: str
+    estimates: dict[Arithmetic, list[Estimate]] = field(default_factory=dict)
+    replayed: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.node.name or ""
+
+    @property
+    def inputs(self) -> list[Slot | None]:
+        return [self.slots.get(value) if value is not None else None for value in self.node.inputs]
+
+    def region(self, limit: int | None = None) -> list[Step]:
+        """This step and the unexposed ones behind it, in the graph's order. The search stops past `limit`."""
+        found, stack = {self}, [self]
+        while stack and (limit is None or len(found) <= limit):
+            sources = {slot.source for slot in stack.pop().slots.values() if slot.source is not None} - found
+            found |= sources
+            stack += sources
+        return sorted(found, key=lambda step: step.index)
+
+
+class Trace:
+    """`outputs` fills with the graph's outputs as the tapped run produced them."""
+
+    def __init__(self, subject: Subject, budget: int, device: str):
+        self._subject, self._device = subject, device
+        self._tap: Tap = subject.session.tap(subject.inputs, budget)
+        self._exposed = self._tap.names - subject.hidden
+        self._early: dict[str, Value] = {}
+        self.notes = self._tap.notes
+        self.outputs: dict[str, Value] = {}
+
+    def __iter__(self) -> Iterator[Step]:
+        graph, inputs = self._subject.model.graph, self._subject.inputs
+        nodes = [(node, reads(node)) for node in graph]
+        last_read = {value: index for index, (_, values) in enumerate(nodes) for value in values}
+        live = {v: Slot(to_torch(inputs[v.name], self._device)) for v in graph.inputs if v.name and v.name in inputs}
+        for index, (node, values) in enumerate(nodes):
+            slots = {value: live.get(value) or Slot(weight=value.const_value, constant=True) for value in values}
+            constant = all(slot.constant for slot in slots.values()) and not is_random(node)
+            names = output_names(node)
+            observed = {i: self._take(name, node.outputs[i]) for i, name in enumerate(names) if name in self._exposed}
+            step = Step(node, index, slots, observed, constant, self._device)
+            for value in values:
+                if last_read[value] == index:
+                    live.pop(value, None)
+            for position, value in enumerate(node.outputs):
+                if value not in last_read:
+                    continue
+                if position in observed and value.name not in self._tap.loose:
+                    live[value] = Slot(observed[position], widened=value.name in self._tap.widened, constant=constant)
+                else:
+                    live[value] = Slot(source=step, position=position, constant=constant)
+            del slots, observed
+            yield step
+
+    def _take(self, name: str, declared: ir.Value) -> Any:
+        while name not in self._early:
+            arrived, value = next(self._tap.tensors)
+            if arrived in self._exposed:
+                self._early[arrived] = value
+        value = self._early.pop(name)
+        if declared.is_graph_output():
+            self.outputs[name] = value
+        return to_torch(value, self._device)

@@ -1,0 +1,187 @@
+"""Telling a twin's changed weight or attribute from casting, quantizing and rewriting that changes nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxval.judge import oracle
+from onnxval.judge.difference import is_float, measure, same_bits
+from onnxval.judge.findings import Fault
+from onnxval.judge.oracle import Estimate, Unsupported
+from onnxval.judge.oracle.estimates import HALF_TYPES
+from onnxval.judge.own_error import estimates_of, is_quantized, slot_estimate
+from onnxval.judge.trace import CANDIDATE, Slot, Step
+from onnxval.load.model import subgraphs
+from onnxval.report import Difference
+
+# Exporters fold constants in different orders. This is far above that, and far below a gain of 1.0001.
+_REEXPORT = 2.0**-17
+# float16 converters clamp weights to these magnitudes.
+_SMALLEST_HALF, _LARGEST_HALVES = 2e-7, (1e4, 65504.0)
+# Where the error falls this many times at a rewritten node, the two graphs have rejoined.
+_COLLAPSE = 10
+_OUTPUT_SCALE = {"QuantizeLinear": 1, "DynamicQuantizeLinear": None, "QLinearConcat": 0, "QGemm": 7} | dict.fromkeys(
+    ["QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"], 6
+)
+_UNARY_OUTPUT_SCALE = 3
+
+
+@dataclass(frozen=True)
+class _Suspicion:
+    error: float
+    # Whether a node that might have undone the change lies between the last measurement and here.
+    rewritten: bool
+
+
+class TwinChanges:
+    """Follows each changed node's effect downstream. Only one that reaches an output is a fault."""
+
+    def __init__(self) -> None:
+        self._faults: dict[str, Fault] = {}
+        self._carried: dict[ir.Value, dict[str, _Suspicion]] = {}
+
+    def visit(self, step: Step, partner: Step | None, accumulated: Difference | None) -> bool:
+        """Returns whether the node has weights that were cast or quantized."""
+        carried: dict[str, _Suspicion] = {}
+        for value in step.slots if step.node.op_type not in ("Shape", "Size") else ():
+            carried |= self._carried.get(value, {})
+        change, narrowed = _compare(step, partner) if partner is not None else (None, False)
+        if partner is None or change is not None:
+            carried = {name: dataclasses.replace(each, rewritten=True) for name, each in carried.items()}
+        if partner is not None and change is not None and (effect := _effect(step, partner)):
+            carried[step.name] = _Suspicion(effect, rewritten=bool(carried))
+            tensors = [value.name or "" for value in step.node.outputs]
+            self._faults[step.name] = Fault(
+                step.name, step.node.op_type, [step.name], CANDIDATE, change, "model", tensors
+            )
+        if accumulated is not None:
+            error = size_of(accumulated)
+            kept = (name for name, each in carried.items() if not (each.rewritten and error * _COLLAPSE < each.error))
+            carried = dict.fromkeys(kept, _Suspicion(error, False)) if accumulated.differing else {}
+        if carried:
+            self._carried.update(dict.fromkeys(step.node.outputs, carried))
+        return narrowed
+
+    def faults(self, graph: ir.Graph) -> list[Fault]:
+        reached = {name for value in graph.outputs for name in self._carried.get(value, {})}
+        return [fault for name, fault in self._faults.items() if name in reached]
+
+
+def size_of(difference: Difference) -> float:
+    broken = difference.mismatch or difference.nan_mismatches or difference.inf_mismatches
+    return max(difference.relative_l2, 1.0) if broken else difference.relative_l2
+
+
+def dequantized(step: Step, value: Any) -> Any:
+    """The real numbers that a quantized node's first output stands for, or None where its scale is not at hand."""
+    position = _OUTPUT_SCALE.get(step.node.op_type, _UNARY_OUTPUT_SCALE if "QLinear" in step.node.op_type else None)
+    slots = step.inputs[position : position + 2] if position is not None else []
+    if not slots or slots[0] is None or not isinstance(value, torch.Tensor):
+        return None
+    scale, *zero = (slot_estimate(slot, step.device).held for slot in slots if slot is not None)
+    return (value.float() - (zero[0].float() if zero else 0)) * scale if scale.numel() == 1 else None
+
+
+def _compare(step: Step, partner: Step) -> tuple[str | None, bool]:
+    """What differs between two nodes that read the same tensors, and whether narrower weights explain the rest."""
+    node, other = step.node, partner.node
+    if node.op_type != other.op_type:
+        return f"the twin has {node.op_type} where the reference has {other.op_type}", False
+    if subgraphs(node) or node.op_type == "Cast":
+        return None, False
+    for name in sorted({*node.attributes, *other.attributes}):
+        ours, theirs = (_attribute(each, name) for each in (node, other))
+        if ours != theirs and not is_quantized(node):
+            return f"the attribute {name} is {ours} in the twin and {theirs} in the reference", False
+    narrowed = False
+    for index in range(max(len(node.inputs), len(other.inputs))):
+        slots = [(*each.inputs, *[None] * (index + 1))[index] for each in (step, partner)]
+        if (slots[0] is None) != (slots[1] is None):
+            return f"only one of the two models gives it input {index}", False
+        if slots[0] is None or slots[1] is None or not (slots[0].constant and slots[1].constant):
+            continue
+        try:
+            difference, explained = _compare_weights(slots[0], slots[1], node.inputs[index], step.device)
+        except Unsupported:
+            continue
+        if difference is not None:
+            return difference, False
+        narrowed |= explained
+    return None, narrowed
+
+
+def _attribute(node: ir.Node, name: str) -> Any:
+    attribute = node.attributes.get(name)
+    if attribute is None:
+        return "absent"
+    return attribute.as_tensor().numpy().tolist() if attribute.type == ir.AttributeType.TENSOR else attribute.value
+
+
+def _compare_weights(ours: Slot, theirs: Slot, declared: ir.Value | None, device: str) -> tuple[str | None, bool]:
+    actual, expected = slot_estimate(ours, device), slot_estimate(theirs, device)
+    if same_bits(actual.held, expected.held):
+        return None, False
+    name = declared.name or "" if declared is not None else ""
+    difference = measure(name, expected.held, actual.held)
+    if difference.mismatch:
+        return f"its weight {name} has {difference.mismatch} in the twin", False
+    if is_float(actual.held) and is_float(expected.held):
+        a, b = expected.held.double(), actual.held.double()
+        gap = (a - b).abs().masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)
+        if (gap <= _REEXPORT * a.abs()).all():
+            return None, False
+        if _narrowing_explains(a, b, gap, [ours, theirs], [actual, expected]):
+            return None, True
+    return (
+        f"its weight {name} differs in {difference.differing:,} of {difference.elements:,} elements; at "
+        f"{difference.worst_index} it is {difference.actual:.9g} in the twin and {difference.expected:.9g} in the reference"
+        if difference.actual is not None and difference.expected is not None
+        else f"its weight {name} differs"
+    ), False
+
+
+def _narrowing_explains(
+    a: torch.Tensor, b: torch.Tensor, gap: torch.Tensor, slots: list[Slot], estimates: list[Estimate]
+) -> bool:
+    steps = [step for slot in slots if slot.source is not None for step in slot.source.region()]
+    scales = [step.inputs[1] for step in steps if step.node.op_type == "DequantizeLinear"]
+    level = sum(float(slot_estimate(slot, str(a.device)).held.abs().max()) for slot in scales if slot is not None)
+    if level and (gap <= level + 2.0**-10 * a.abs()).all():
+        return True
+    clamped = torch.zeros_like(gap, dtype=torch.bool)
+    for largest in _LARGEST_HALVES:
+        clamped |= (torch.minimum(a.abs(), b.abs()) == largest) & (a.sign() == b.sign())
+    for half in HALF_TYPES.values():
+        # One side holds only values of the narrow type, whatever type it stores them in.
+        fits = any(((x.to(half).double() == x) | x.isnan()).all() for x in (a, b))
+        cast = (a.to(half) == b.to(half)) | (gap <= _SMALLEST_HALF) | clamped
+        if fits and (cast | (gap <= torch.finfo(half).eps * 0.501 * a.abs())).all():
+            return True
+    return False
+
+
+def _effect(step: Step, partner: Step) -> float:
+    """How far the reference's node would be from the twin's on the twin's tensors; 0 if only rounding parts them."""
+    try:
+        data = iter([slot for slot in step.inputs if slot is not None and not slot.constant])
+        slots = [slot if slot is None or slot.constant else next(data, slot) for slot in partner.inputs]
+        inputs = [slot and slot_estimate(slot, step.device) for slot in slots]
+        pairs = list(zip(oracle.estimate(partner.node, inputs), estimates_of(step), strict=False))
+    except Unsupported:
+        return 0.0
+    effect = 0.0
+    for expected, actual in pairs:
+        difference = measure("", expected.held, actual.held)
+        largest = (
+            float(expected.held.nan_to_num(0, 0, 0).abs().max())
+            if is_float(expected.held) and difference.elements
+            else 0
+        )
+        if size_of(difference) >= 1 or difference.max_abs > _REEXPORT * largest:
+            effect = max(effect, size_of(difference))
+    return effect

@@ -1,0 +1,174 @@
+"""The report on one screen, with the answer first."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from onnxval.report import Change, Comparison, Divergence, NodeReport, Report
+from onnxval.views.text import plain
+
+_COLOURS = {"identical": "green", "rounding": "green", "precision": "cyan", "inconclusive": "yellow"}
+_STATUS_COLOURS = {"fault": "bold red", "flip": "red", "precision": "cyan", "unjudged": "yellow"}
+_STATUS_ORDER = ("identical", "rounding", "precision", "inherited", "flip", "fault", "unjudged")
+_PLACES = {"cpu": "ORT CPU", "torch": "torch", "triton": "Triton", "user": "your kernels", "cuda": "CUDA"}
+_FEW = 3
+Row = tuple[str, str]
+
+
+def print_report(report: Report, console: Console | None = None, verbose: bool = False) -> None:
+    console = console or Console(highlight=False)
+    for comparison in report.comparisons:
+        console.print(_headline(report, comparison), soft_wrap=True)
+        _print_rows(console, list(_rows(comparison, report.against is not None, None if verbose else _FEW)))
+        if verbose and comparison.nodes:
+            console.print(_node_table(comparison))
+        console.print()
+    rows = [(label, _provider(info)) for label, info in report.providers.items() if info]
+    rows += [("note", note) for note in report.notes]
+    if report.exact and report.exit_code == 1 and report.verdict in ("rounding", "precision"):
+        rows.append(("note", "--exact asks for the same bits, so this fails"))
+    for label, text in rows:
+        console.print(Text(f"{plain(label)}: {plain(text)}", style="dim"), soft_wrap=True)
+
+
+def _print_rows(console: Console, rows: list[Row]) -> None:
+    """On a terminal long rows wrap under their own column; elsewhere they stay whole, for grep."""
+    for label, text in rows:
+        if console.is_terminal and label != "python":
+            grid = Table.grid()
+            grid.add_column(width=11, style="bold", no_wrap=True)
+            grid.add_column(overflow="fold")
+            grid.add_row(Text(label), Text(plain(text)))
+            console.print(Padding(grid, (0, 0, 0, 2), expand=False))
+        else:
+            console.print(Text.assemble((f"  {label:<11}", "bold"), plain(text)), soft_wrap=True)
+
+
+def _headline(report: Report, comparison: Comparison) -> Text:
+    twin = f" ({report.against})" if report.against else ""
+    sides = plain(f"{comparison.reference} vs {comparison.candidate}{twin}")
+    verdict = (comparison.verdict.upper(), f"bold {_COLOURS.get(comparison.verdict, 'red')}")
+    return Text.assemble((sides, "bold"), "   ", verdict, "   ", plain(comparison.summary))
+
+
+def _rows(comparison: Comparison, twins: bool, limit: int | None) -> Iterator[Row]:
+    def sides(text: str) -> str:
+        if twins or comparison.reference == comparison.candidate:
+            return text
+        for role, label in (("reference", comparison.reference), ("candidate", comparison.candidate)):
+            text = text.replace(f"on the {role}", f"on {label}").replace(f"on {role}", f"on {label}")
+        return text
+
+    divergent = comparison.first_divergent
+    if comparison.verdict == "fault" and divergent is not None:
+        yield from _fault_rows(comparison, divergent, limit)
+    changes = comparison.detections.changes if comparison.detections else []
+    yield from _some([(change.kind, sides(_change(change))) for change in changes], limit, "changes")
+    if comparison.verdict == "flip" and divergent is not None:
+        told = any(divergent.description in change.description for change in changes[:limit])
+        detail = "" if told else f": {sides(divergent.description)}"
+        yield "decided", f"{_node(divergent)}{detail}{'' if divergent.confirmed else ' (unconfirmed)'}"
+    if comparison.verdict == "drift" and divergent is not None:
+        yield "overflow" if divergent.cause == "overflow" else "largest", f"{_node(divergent)}: {divergent.description}"
+    if comparison.origin:
+        is_tf32 = comparison.verdict == "precision" and divergent is not None and divergent.cause == "tf32"
+        proof = " (confirmed with TF32 off)" if divergent and divergent.confirmed else " (unconfirmed)"
+        yield "cause", comparison.origin + proof * is_tf32
+    if comparison.cure is not None:
+        yield "cure", f"{comparison.cure.provider} {comparison.cure.description} (checked)"
+        yield from (("python", line) for line in (comparison.cure.session_code or "").splitlines())
+    if comparison.failure is not None:
+        yield "error", comparison.failure.message
+    near = [("near-flip", f"{flip.node}: {sides(flip.description)}") for flip in comparison.near_flips]
+    yield from _some(near, limit and 1, "near-flips") if comparison.verdict != "fault" else ()
+    if limit is None:
+        yield from (("flip", f"{flip.node}: {sides(flip.description)}") for flip in comparison.flips)
+    yield from _closing_rows(comparison, limit)
+
+
+def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None) -> Iterator[Row]:
+    fused = f", fused as {_names(divergent.region, limit and 6)}" if len(divergent.region) > 1 else ""
+    where = "in the twin" if divergent.cause == "model" else f"on {divergent.provider}"
+    yield "wrong", f"{_node(divergent)} {where}{fused}"
+    yield "", divergent.description
+    ran_on = next((node.ran_on for node in comparison.nodes if node.name == divergent.node), None)
+    causes = {
+        "kernel": f"{'your' if ran_on == 'user' else 'the'} {divergent.op_type} kernel is wrong on its own inputs",
+        "model": "the two models differ here, by more than casting or quantizing explains",
+        "nondeterminism": "the node gives another result on each run",
+        "optimizer": f"ORT's optimizer: {' + '.join(divergent.optimizers) or 'no single set of passes was found'}",
+    }
+    yield "cause", causes.get(divergent.cause, divergent.cause) + ("" if divergent.confirmed else " (unconfirmed)")
+    if others := [name for name in comparison.faults if name not in divergent.region]:
+        yield "also wrong", _names(others, limit and 6)
+
+
+def _closing_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
+    samples = comparison.samples
+    if samples.total > 1:
+        changed = f" ({samples.flip_rate:.1%}): {_names(samples.changed, limit and 5)}" if samples.changed else ""
+        looked = f"{len(samples.inspected)} inspected node by node, {samples.shown} shown"
+        yield "samples", f"{len(samples.changed):,} of {samples.total:,} changed{changed}; {looked}"
+    if comparison.detections is not None:
+        yield "results", comparison.detections.assumed
+    if comparison.nodes:
+        yield "nodes", _node_counts(comparison.nodes)
+    yield from _some([("skipped", text) for text in comparison.not_inspected], limit, "parts not inspected")
+    yield from _some([("note", text) for text in comparison.notes], limit, "notes")
+
+
+def _change(change: Change) -> str:
+    return change.description
+
+
+def _node(divergent: Divergence) -> str:
+    return f"{divergent.node} ({divergent.op_type})" if divergent.op_type else divergent.node
+
+
+def _node_counts(nodes: list[NodeReport]) -> str:
+    statuses = Counter(node.status for node in nodes)
+    counts = ", ".join(f"{statuses[status]:,} {status}" for status in _STATUS_ORDER if statuses[status])  # type: ignore[index]
+    places = Counter(node.ran_on for node in nodes if node.ran_on != "folded")
+    ran = ", ".join(f"{number:,} {_PLACES.get(place, place)}" for place, number in places.most_common())
+    return f"{len(nodes):,}: {counts}" + (f"; ran on: {ran}" if ran else "")
+
+
+def _names(names: Sequence[str], limit: int | None) -> str:
+    more = f" and {len(names) - limit:,} more" if limit and len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def _some(rows: list[Row], limit: int | None, what: str) -> list[Row]:
+    if limit is None or len(rows) <= limit + 1:
+        return rows
+    return [*rows[:limit], ("", f"and {len(rows) - limit:,} more {what} (-v lists them)")]
+
+
+def _provider(info: dict[str, str]) -> str:
+    return ", ".join(value if key == "device" else f"{key} {value}" for key, value in info.items())
+
+
+def _node_table(comparison: Comparison) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1))
+    for title in ("node", "operator", "ran on", "status"):
+        table.add_column(title, overflow="fold")
+    for title in ("max abs", "rel L2", "ULPs", "own ÷ allowed"):
+        table.add_column(title, justify="right", no_wrap=True)
+    for node in comparison.nodes:
+        found = node.accumulated
+        figures = (
+            ["", "", ""] if found is None else [f"{x:.2g}" for x in (found.max_abs, found.relative_l2, found.max_ulps)]
+        )
+        if found is not None and found.mismatch:
+            figures = ["shape", "", ""]
+        used = [own.allowance_used for own in (node.own, node.reference_own) if own]
+        names = (Text(plain(text)) for text in (node.name, node.op_type, node.ran_on))
+        status = Text(node.status, style=_STATUS_COLOURS.get(node.status, ""))
+        table.add_row(*names, status, *figures, f"{max(used):.2g}" if used else "")
+    return table
