@@ -57,7 +57,7 @@ class Evidence:
         """The nodes before an output that choose among rows."""
         if name not in self._selectors:
             nodes = (node for node in ancestors(self.value(name)) if node.op_type in _FILTERS or _is_top_k(node))
-            self._selectors[name] = frozenset(nodes)
+            self._selectors[name] = frozenset(map(_chooser, nodes))
         return self._selectors[name]
 
     def follows(self, name: str, *op_types: str) -> bool:
@@ -119,6 +119,13 @@ def are_whole(values: Array) -> bool:
 
 def are_corners(boxes: Array) -> bool:
     return not (boxes[..., 2:] < boxes[..., :2]).any()
+
+
+def _chooser(node: ir.Node) -> ir.Node:
+    """Each output may have a Compress or a NonZero of its own, but they share the node that makes the mask."""
+    if node.op_type not in ("Compress", "NonZero") or (mask := node.inputs[-1]) is None:
+        return node
+    return source(mask, _RESHAPERS | {"Expand"}).producer() or node
 
 
 def _is_top_k(node: ir.Node) -> bool:

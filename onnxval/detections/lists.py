@@ -212,13 +212,19 @@ def _companions(evidence: Evidence, boxes_name: str, boxes: Array) -> tuple[dict
         array, rest = others[name], row_shape(others[name].shape, lead)
         if named(name, "(^|_)(num|count|valid)") and array.size == (lead[0] if len(lead) == 2 else 1):
             roles.setdefault("count", name)
-        elif rest is not None and evidence.selectors(name) >= selectors:
+        elif rest is not None and _chosen_alike(evidence, name, selectors):
             role = _role(evidence, name, array, rest, taken={*roles, *(["scores"] if boxes.shape[-1] == 5 else [])})
             if role and role not in roles:
                 roles[role] = name
             elif selectors:
                 extras.append(name)
     return roles, extras
+
+
+def _chosen_alike(evidence: Evidence, name: str, selectors: frozenset[ir.Node]) -> bool:
+    """Whether an output's rows are those of the boxes, and do not merely number the same in this sample."""
+    own = evidence.selectors(name)
+    return own >= selectors or (bool(own) and named(name, f"{SCORE_NAME}|{LABEL_NAME}|mask"))
 
 
 def _role(evidence: Evidence, name: str, array: Array, rest: tuple[int, ...], taken: set[str]) -> str | None:

@@ -52,7 +52,7 @@ class SetReader:
         for name in unchanged[0][0].columns if unchanged else ():
             first, second = (np.concatenate([pair[k].columns[name] for pair in unchanged]) for k in (0, 1))
             outcome.aligned[name] = first, second
-        report.changes.sort(key=lambda change: get_args(ChangeKind).index(change.kind))
+        report.changes.sort(key=_importance)
         flips = {(f.kind, *f.element): f for change in report.changes if (f := change.decision)}
         outcome.flips = counted(list(flips.values()), len(flips))
         outcome.near_flips = counted(outcome.near_flips[:MAX_FLIPS], len(outcome.near_flips))
@@ -160,6 +160,12 @@ def _differences(
     for at, (kind, detail) in sorted(changes.items()):
         found.append((kind, int(pairs.reference[at]), int(pairs.candidate[at]), detail))
     return found, Pairs(np.delete(pairs.reference, list(changes)), np.delete(pairs.candidate, list(changes)))
+
+
+def _importance(change: Change) -> tuple[int, float]:
+    """By kind, then by how much the score changed: a screen has room for the first few only."""
+    before, after = (side.score or 0.0 if side else 0.0 for side in (change.reference, change.candidate))
+    return get_args(ChangeKind).index(change.kind), -float(np.nan_to_num(abs(before - after)))
 
 
 def _unpaired(count: int, paired: Array) -> list[int]:

@@ -13,6 +13,7 @@ from onnxval.decisions.boxes import iou
 from onnxval.decisions.margins import Array, Side, element_at, widen
 from onnxval.decisions.ranking import Ranking
 from onnxval.decisions.selection import Contest, Selection
+from onnxval.detections.rows import corners
 from onnxval.load.model import Value
 from onnxval.report import Change, Detection, Flip
 
@@ -27,7 +28,10 @@ def locate(
     candidate_inputs: Sequence[Value],
     candidate_outputs: Sequence[Value],
 ) -> Flip | None:
-    """The flip of an NMS, a comparison or a TopK that cost or gave this very detection its place."""
+    """The flip of an NMS, a comparison or a TopK that cost or gave this very detection its place.
+
+    A detection known only by its index in an NMS gains its box and score here.
+    """
     sides = decisions.side(reference_inputs, reference_outputs), decisions.side(candidate_inputs, candidate_outputs)
     if not decisions.selects_rows(node) or not decisions.comparable(node, *sides):
         return None
@@ -51,8 +55,16 @@ def _in_suppression(detection: Detection, keeper: int, node: ir.Node, reference:
             rank = likeness, float(image == detection.image), float(label == detection.label)
             if likeness and (best is None or rank > best[0]):
                 best = rank, contest, index
-    cause = best and best[1].root_cause(best[2])
-    return best[1].flip(cause) if best and cause else None
+    if best is None:
+        return None
+    _, contest, index = best
+    if detection.box is None:
+        selection = (contest.reference, contest.candidate)[keeper]
+        order = "xyxy" if node.attributes.get_int("center_point_box", 0) else "yxyx"
+        detection.box = tuple(corners(selection.boxes[index], order).tolist())
+        detection.score = float(selection.scores[index])
+    cause = contest.root_cause(index)
+    return contest.flip(cause) if cause else None
 
 
 def _likeness(detection: Detection, selection: Selection, index: int) -> float:

@@ -3,6 +3,7 @@ import pytest
 
 import onnxval
 from graphs import parse
+from onnxval_models.detector import SCORE_CUT, build_detector, draw_scene
 
 f32 = np.float32
 PPM = f32(1 + 1e-6)
@@ -14,7 +15,9 @@ INDICES = """(float[1,N,4] raw_boxes, float[1,1,N] raw_scores) => (int64[n,3] ke
 }"""
 GATHERED = INDICES.replace("int64[n,3] keep", "float[1,n,4] boxes, float[1,1,n] scores").replace(
     "}",
-    "rows = Gather<axis=1>(keep, two) boxes = Gather<axis=1>(all_boxes, rows) scores = Gather<axis=2>(all_scores, rows) }",
+    """rows = Gather<axis=1>(keep, two)
+    boxes = Gather<axis=1>(all_boxes, rows)
+    scores = Gather<axis=2>(all_scores, rows) }""",
 )
 
 
@@ -53,6 +56,7 @@ class TestTwinsOnePartInAMillionApart:
         (change,) = found.detections.changes
         assert (change.kind, change.decision.kind, change.decision.reference) == ("dropped", "iou", 0.5)
         assert change.decision.candidate > 0.5
+        assert change.reference.box == (10, 0, 40, 10)
 
     def test_two_changes_each_get_their_own_figures(self, text):
         _, found = against_twin(text, [0, 10, 200], [0.9, 0.8, 0.25], box_gain=[PPM, 1, 1], score_gain=[1, 1, PPM])
@@ -86,3 +90,11 @@ def test_a_detr_query_crosses_the_given_cut():
     found = compare_heads(text, inputs, PPM, score_threshold=cut)
     (change,) = found.detections.changes
     assert (found.verdict, change.kind, change.candidate.label, change.decision.kind) == ("flip", "added", 1, "score")
+
+
+def test_the_built_in_detector_is_read_with_its_scores_and_labels():
+    scene = draw_scene(0)
+    inputs = {"image": scene.image.reshape(1, *scene.image.shape[-3:])}
+    (found,) = onnxval.compare(build_detector(), providers=["cpu:opt=none", "cpu"], inputs=inputs).comparisons
+    assert sorted(detection.label for detection in found.detections.candidate) == sorted(scene.labels)
+    assert all(detection.score > SCORE_CUT for detection in found.detections.candidate)

@@ -251,3 +251,14 @@ def test_queries_chosen_by_top_k_are_followed_to_their_new_rows():
     candidate = run(text, inputs | {"s": -SCORES, "z": logits - f32(0.02)})[1]
     (change,) = choose_reader(model, {}, reference).compare({}, reference, candidate).report.changes
     assert (change.decision.reference, change.decision.candidate) == pytest.approx((0.5025, 0.4975), abs=1e-5)
+
+
+def test_outputs_that_each_apply_the_same_mask_belong_together():
+    text = """(float[3,4] b, float[3] s, int64[3] c) => (first, second, third) {
+        mask = Greater(s, half)
+        first = Compress<axis=0>(b, mask)
+        second = Compress<axis=0>(s, mask)
+        third = Compress<axis=0>(c, mask)
+    }"""
+    model, outputs = run(text, {"b": BOXES, "s": SCORES, "c": LABELS.astype(np.int64)})
+    assert choose_reader(model, {}, outputs).assumed.endswith("scores 'second', labels 'third'")
