@@ -80,6 +80,11 @@ class Case:
         return self.id
 
     @property
+    def __name__(self) -> str:
+        """pytest calls a parameter by this."""
+        return self.id
+
+    @property
     def id(self) -> str:
         return f"{self.operator.name}/{self.name}"
 

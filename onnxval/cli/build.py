@@ -1,0 +1,52 @@
+"""`onnxval build`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+import click
+
+from onnxval.errors import InputError
+from onnxval.files import atomic_path
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option(
+    "-o",
+    "--output",
+    "--out",
+    "output",
+    type=click.Path(path_type=Path),
+    default=".",
+    metavar="FOLDER|FILE.onnx",
+    help="Where to write the model; its inputs go beside it, as .npz.  [default: here]",
+)
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Which scene the detector gets.")
+@click.option("--list", "only_list", is_flag=True, help="Print the names of all built-in models.")
+def build(name: str | None, output: Path, seed: int, only_list: bool) -> None:
+    """Write a built-in model with its inputs.
+
+    NAME is `detector`, a case of `onnxval ops` such as RoiAlign/second-image, or an operator, for its first case.
+    """
+    import numpy as np
+
+    from onnxval_models.registry import build_example, model_names
+
+    if only_list:
+        click.echo("\n".join(model_names()))
+        return
+    if name is None:
+        raise InputError("name a model, as in `onnxval build detector`; --list shows all")
+    try:
+        example = build_example(name, seed)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    model_file = output if output.suffix == ".onnx" else output / f"{name.replace('/', '-')}.onnx"
+    inputs_file = model_file.with_suffix(".npz")
+    with atomic_path(model_file) as model_path, atomic_path(inputs_file) as inputs_path:
+        model_path.write_bytes(example.model.SerializeToString())
+        np.savez_compressed(inputs_path, allow_pickle=False, **example.inputs)
+    click.echo(f"wrote {model_file} and {inputs_file}; compare providers on them with")
+    click.echo(f"  {shlex.join(['onnxval', 'compare', str(model_file), '--inputs', str(inputs_file)])}")

@@ -1,0 +1,145 @@
+"""Running one case on a candidate, and saying what came of it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxval.comparison.api import compare
+from onnxval.errors import InputError
+from onnxval.load.model import CUSTOM_DOMAIN, load_model
+from onnxval.load.samples import Sample
+from onnxval.providers import parse_provider
+from onnxval.providers.base import Kernels
+from onnxval.report import Comparison, NodeReport, Verdict, worst_status
+from onnxval.sweeps.results import CaseResult
+from onnxval_models.operators import Case, find_cases
+
+_USER = "user"
+
+
+def select_cases(selectors: Sequence[str], random: int = 0, seed: int = 0) -> list[Case]:
+    try:
+        found = [case for selector in selectors for case in find_cases(selector, random, seed)]
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    return list({case.id: case for case in found}.values())
+
+
+def kernels_for(case: Case, kernels: Kernels) -> Kernels:
+    """A function for one of onnxval's own operators may be given without the domain."""
+    if not isinstance(kernels, Mapping):
+        return kernels
+    custom = {node.op_type for node in case.model.graph.node if node.domain == CUSTOM_DOMAIN}
+    return {f"{CUSTOM_DOMAIN}.{name}" if name in custom else name: function for name, function in kernels.items()}
+
+
+@dataclass(frozen=True)
+class Bench:
+    """The providers that cases run on, the first being the reference."""
+
+    providers: Sequence[str]
+    kernels: Kernels = None
+    # The operator types for which only the user's kernel counts as the triton provider's.
+    replaced: frozenset[str] = frozenset()
+    exact: bool = False
+    timeout: float | None = None
+
+    def run(self, case: Case) -> list[CaseResult]:
+        kernels = kernels_for(case, self.kernels)
+        report = compare(
+            case.model,
+            self.providers,
+            case.inputs,
+            kernels=kernels,
+            detections="none",
+            explain=False,
+            timeout=self.timeout,
+        )
+        return [self._result(case, comparison) for comparison in report.comparisons]
+
+    def lacks_kernel(self, case: Case, provider: str, ran_on: str | None) -> bool:
+        name = parse_provider(provider).name
+        if name == "triton" and case.operator.op_type in self.replaced:
+            return ran_on != _USER
+        # A function that ORT expanded ran on "cpu or cuda": its shape arithmetic stays on the CPU.
+        return name not in (ran_on or "").split(" or ")
+
+    def _result(self, case: Case, comparison: Comparison) -> CaseResult:
+        result = CaseResult(case.operator.name, case.name, comparison.candidate, comparison.verdict)
+        result.replay = self._replay(case, comparison)
+        if (failure := comparison.failure) is not None and comparison.verdict == "error":
+            result.outcome = "unsupported" if failure.kind == "unsupported" else "error"
+            result.blamed, result.description = failure.provider, failure.message
+            return result
+        node = next(node for node in comparison.nodes if node.op_type == case.operator.op_type)
+        result.ran_on = node.ran_on
+        for provider, ran_on in ((comparison.reference, node.reference_ran_on), (comparison.candidate, node.ran_on)):
+            if self.lacks_kernel(case, provider, ran_on):
+                result.outcome, result.blamed = "unsupported", provider
+                result.description = f"{provider} has no kernel for this case: it fell back to {ran_on}"
+                return result
+        result.max_ulps = max(difference.max_ulps for difference in comparison.outputs)
+        result.allowance_used = max((each.own.allowance_used for each in comparison.nodes if each.own), default=0.0)
+        if comparison.verdict == "inconclusive" and self.kernels is not None:
+            result.outcome = _verdict_of_nodes(comparison.nodes)
+        if result.outcome != "identical":
+            result.description = describe_comparison(comparison, self.exact)
+        if result.outcome == "fault" and comparison.first_divergent is not None:
+            result.blamed = comparison.first_divergent.provider
+        elif result.outcome != "identical" and (problem := self._cross_check(case, comparison)):
+            result.outcome, result.blamed, result.description = "fault", comparison.candidate, problem
+        return result
+
+    def _cross_check(self, case: Case, comparison: Comparison) -> str | None:
+        from onnxval.sweeps.outputs import Policy, check_outputs
+        from onnxval.sweeps.policies import CrossCheck
+
+        if case.operator.cross_check is None:
+            return None
+        policy = Policy(cross_check=CrossCheck.at(case.operator.cross_check))
+        pair, sample = (comparison.reference, comparison.candidate), Sample(case.id, case.inputs)
+        problems = check_outputs(
+            load_model(case.model), pair, [sample], policy, kernels_for(case, self.kernels)
+        ).problems
+        return next((text for _, text in problems), None)
+
+    def _replay(self, case: Case, comparison: Comparison) -> str:
+        """Kernels that were given as functions have no command line."""
+        words = ["onnxval", "ops", case.id, "--providers", f"{comparison.reference},{comparison.candidate}"]
+        if self.kernels is not None and uses_triton([comparison.reference, comparison.candidate]):
+            if isinstance(self.kernels, Mapping):
+                return ""
+            words += ["--kernels", os.fspath(self.kernels)]
+        return shlex.join(words + ["--exact"] * self.exact)
+
+
+def uses_triton(providers: Sequence[str]) -> bool:
+    return any(parse_provider(provider).name == "triton" for provider in providers)
+
+
+def _verdict_of_nodes(nodes: Sequence[NodeReport]) -> Verdict:
+    """A comparison is inconclusive if any given kernel never ran, but a case calls just one of them."""
+    status = worst_status(node.status for node in nodes)
+    return "inconclusive" if status == "unjudged" else "rounding" if status == "inherited" else status
+
+
+def describe_comparison(comparison: Comparison, exact: bool = False) -> str:
+    """The tensor, the count, the worst index, both values and the allowance, for whatever the verdict rests on."""
+    from onnxval.sweeps.outputs import describe_difference
+
+    divergent = comparison.first_divergent
+    if comparison.failure is not None and comparison.verdict == "error":
+        return comparison.failure.message
+    if divergent is not None and comparison.verdict == "fault":
+        return f"{divergent.node} is wrong on {divergent.provider}: {divergent.description}"
+    if comparison.verdict == "inconclusive" and not any(each.differing for each in comparison.outputs):
+        return comparison.summary
+    differences = [*comparison.outputs, *(node.accumulated for node in comparison.nodes if node.accumulated)]
+    first = next((each for each in differences if each.differing or each.mismatch), None)
+    sentences = [describe_difference(first, exact)] if first else []
+    if comparison.verdict == "flip" and divergent is not None:
+        sentences.insert(0, f"{divergent.node} decides otherwise: {divergent.description}")
+    return "; ".join(sentences)

@@ -1,0 +1,145 @@
+"""Judging the outputs of untouched runs by a policy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from onnxval.comparison.runners import Crew, Runner
+from onnxval.errors import InputError
+from onnxval.interpreter.table import Unsupported, evaluate
+from onnxval.interpreter.tensors import stored_array, to_numpy, to_torch
+from onnxval.judge.difference import describe_mismatch, is_float, measure, same_bits
+from onnxval.judge.gate import all_nan
+from onnxval.load.model import Model, Value
+from onnxval.load.samples import Sample
+from onnxval.providers import open_provider
+from onnxval.providers.base import Arrays, Kernels
+from onnxval.report import Difference
+from onnxval.sweeps.policies import CrossCheck, Levels, Mismatch, Tolerance
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Floats go by the tolerances and the cross-check, integers by `levels`. What none covers must be equal."""
+
+    # By output name, with the default under "".
+    atol: Mapping[str, float] = field(default_factory=dict)
+    rtol: Mapping[str, float] = field(default_factory=dict)
+    levels: Levels | None = None
+    cross_check: CrossCheck | None = None
+
+    def problems(self, name: str, expected: Value, actual: Value, truth: Value) -> Iterator[str]:
+        if same_bits(expected, actual):
+            return
+        if mismatch := describe_mismatch(to_torch(expected), to_torch(actual)):
+            yield f"tensor {name}: {mismatch}"
+        elif found := list(self._checks(name, expected, actual, truth)):
+            yield from (str(each) for each in found if each is not None)
+        else:
+            yield describe_difference(measure(name, expected, actual), exact=True)
+
+    def _checks(self, name: str, expected: Value, actual: Value, truth: Value) -> Iterator[Mismatch | None]:
+        if is_float(to_torch(actual)):
+            atol, rtol = (given.get(name, given.get("")) for given in (self.atol, self.rtol))
+            if atol is not None or rtol is not None:
+                yield Tolerance(atol or 0.0, rtol or 0.0).check(name, expected, actual)
+            if self.cross_check is not None:
+                if truth.shape != actual.shape:
+                    raise InputError(f"no cross-check is possible: in float64, {name} has another shape")
+                yield self.cross_check.check(name, truth, expected, actual)
+        elif self.levels is not None and isinstance(actual, np.ndarray) and actual.dtype.kind in "iu":
+            yield self.levels.check(name, expected, actual)
+
+
+@dataclass(frozen=True)
+class Checked:
+    # Each candidate that breaks the policy, and how.
+    problems: list[tuple[str, str]]
+    # Why the runs say nothing about a provider or a kernel.
+    idle: list[str]
+
+
+def describe_difference(difference: Difference, exact: bool) -> str:
+    if difference.mismatch:
+        return f"tensor {difference.tensor}: {difference.mismatch}"
+    text = f"tensor {difference.tensor}: {difference.differing} of {difference.elements} elements differ"
+    if difference.worst_index is None or difference.expected is None or difference.actual is None:
+        return text
+    values = f"reference {difference.expected:.9g}, candidate {difference.actual:.9g}"
+    return f"{text}; worst at {difference.worst_index}: {values}" + ", allowance 0" * exact
+
+
+def check_outputs(
+    model: Model,
+    providers: Sequence[str],
+    samples: Iterable[Sample],
+    policy: Policy,
+    kernels: Kernels = None,
+    twin: Model | None = None,
+) -> Checked:
+    """Raises ProviderError if a provider fails."""
+    outputs = [spec.name for spec in model.outputs]
+    if unknown := {*policy.atol, *policy.rtol} - {"", *outputs}:
+        raise InputError(f"a tolerance names {min(unknown)!r}, but the model's outputs are {', '.join(outputs)}")
+    with Crew() as crew:
+        runners = [
+            Runner(crew.hire(open_provider(label, kernels)), twin if index and twin else model, model, label)
+            for index, label in enumerate(providers)
+        ]
+        for loading in crew.start(Runner.load, runners):
+            loading.result()
+        problems = [problem for sample in samples for problem in _check_sample(runners, sample, policy)]
+        idle = [reason for runner in runners if runner.session and (reason := runner.session.idle_reason())]
+    return Checked(problems, idle)
+
+
+def _check_sample(runners: list[Runner], sample: Sample, policy: Policy) -> Iterator[tuple[str, str]]:
+    expected, *others = (_run(runner, sample.arrays) for runner in runners)
+    truth = float64_outputs(runners[0].model, sample.arrays) if policy.cross_check else {}
+    for runner, actual in zip(runners[1:], others, strict=True):
+        if all_nan(expected) and all_nan(actual):
+            yield runner.label, "nothing was compared: all outputs are NaN on both sides"
+        for own, name in runner.renames.items():
+            yield from (
+                (runner.label, text) for text in policy.problems(name, expected[name], actual[own], truth.get(name))
+            )
+
+
+def _run(runner: Runner, arrays: Arrays) -> dict[str, Value]:
+    outputs = runner.run(arrays)
+    if outputs is None:
+        assert runner.failure is not None
+        raise runner.failure
+    return outputs
+
+
+def float64_outputs(model: Model, inputs: Arrays) -> dict[str, Value]:
+    """The whole model with every node's float inputs widened to float64."""
+    known: dict[ir.Value, Any] = {
+        value: to_torch(inputs[value.name]) for value in model.graph.inputs if value.name in inputs
+    }
+
+    def widened(value: ir.Value | None) -> Any:
+        if value is None:
+            return None
+        found = (
+            known.get(value)
+            if value in known or value.const_value is None
+            else to_torch(stored_array(value.const_value))
+        )
+        return found.double() if isinstance(found, torch.Tensor) and found.is_floating_point() else found
+
+    for node in model.graph:
+        try:
+            known.update(zip(node.outputs, evaluate(node, [widened(value) for value in node.inputs]), strict=True))
+        except Unsupported as error:
+            raise InputError(
+                f"no cross-check is possible: {node.name} cannot be computed in float64 ({error})"
+            ) from error
+    return {value.name or "": to_numpy(widened(value)) for value in model.graph.outputs}

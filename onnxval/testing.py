@@ -1,0 +1,170 @@
+"""Assertions for a test suite.
+
+@pytest.mark.parametrize("case", cases("RoiAlign"))
+def test_roi_align(case):
+    assert_agree(case, kernels={"RoiAlign": my_roi_align})
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnxval.comparison.api import Tolerance, compare
+from onnxval.errors import InputError, ProviderError
+from onnxval.load.model import Model, ModelSource, load_model
+from onnxval.load.samples import Inputs, open_samples
+from onnxval.load.tolerances import parse_tolerances
+from onnxval.providers.base import Kernels
+from onnxval.report import Report
+from onnxval.sweeps.cases import describe_comparison, kernels_for, select_cases
+from onnxval.sweeps.outputs import Policy, check_outputs
+from onnxval.sweeps.policies import CrossCheck, Levels
+from onnxval.sweeps.sweep import open_bench, provider_labels
+from onnxval.views.text import plain
+from onnxval_models.operators import OPERATORS, Case
+
+__all__ = ["Case", "UnsupportedCase", "assert_agree", "cases"]
+
+Providers = str | Sequence[str] | None
+
+
+class UnsupportedCase(AssertionError):
+    """A provider has no kernel for the case, so nothing was tested."""
+
+
+def cases(*selectors: str, random: int = 0, seed: int = 0) -> list[Case]:
+    """The cases that `RoiAlign`, `Resize/linear-*` or `TopK/all-equal` stand for; all if none is named.
+
+    An operator's name alone also gives `random` generated cases, with the seeds from `seed` on.
+    """
+    return select_cases(selectors or list(OPERATORS), random, seed)
+
+
+def assert_agree(
+    model: Case | ModelSource | Model,
+    providers: Providers = None,
+    inputs: Inputs = None,
+    *,
+    kernels: Kernels = None,
+    exact: bool = False,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
+    levels: int | None = None,
+    mean_levels: float | None = None,
+    cross_check: str | tuple[float, float, float] | None = None,
+    allow_flips: bool = False,
+    **options: Any,
+) -> None:
+    """Raise AssertionError unless the providers agree on a model, or on one of `cases()`.
+
+    By default every node must be right on its own inputs and the results must hold, as in `onnxval.compare`, which takes
+    the other options. `exact` asks for the same bits; `allow_flips` accepts a decision that both sides took correctly.
+
+    Any of these judges the outputs instead, and outputs that none of them covers must be equal:
+    `atol` and `rtol`; `levels` for integers, on average at most `mean_levels` (a quarter of `levels` if not given);
+    `cross_check` ("loose", "medium", "strict" or three ratios), which holds the error against float64 to the reference's.
+    """
+    __tracebackhide__ = True
+    policy = _policy(atol, rtol, levels, mean_levels, cross_check)
+    if policy is not None and (exact or allow_flips):
+        raise InputError(
+            "exact and allow_flips do not combine with atol, rtol, levels or cross_check: choose one policy"
+        )
+    if isinstance(model, Case) and (inputs is not None or options):
+        raise InputError(f"a case brings its own model and inputs: leave out {', '.join(options) or 'inputs'}")
+    if isinstance(model, Case):
+        problems = _case_problems(model, providers, kernels, policy, exact, allow_flips)
+    elif policy is not None:
+        problems = _policy_problems(load_model(model), providers, inputs, kernels, policy, **options)
+    else:
+        providers = provider_labels(providers, kernels) if kernels is not None else providers
+        problems = _report_problems(
+            compare(model, providers, inputs, kernels=kernels, exact=exact, **options), allow_flips
+        )
+    if problems:
+        raise AssertionError("\n".join(map(plain, problems)))
+
+
+def _policy(
+    atol: Tolerance, rtol: Tolerance, levels: int | None, mean_levels: float | None, cross_check: Any
+) -> Policy | None:
+    if mean_levels is not None and levels is None:
+        raise InputError("mean_levels bounds the mean of what levels allows: give levels too")
+    if all(given is None for given in (atol, rtol, levels, cross_check)):
+        return None
+    return Policy(
+        parse_tolerances(atol, "atol"),
+        parse_tolerances(rtol, "rtol"),
+        None if levels is None else Levels(levels, levels / 4 if mean_levels is None else mean_levels),
+        None if cross_check is None else CrossCheck.at(cross_check),
+    )
+
+
+def _report_problems(report: Report, allow_flips: bool) -> list[str]:
+    passing = ["identical", *["rounding", "precision"] * (not report.exact), *["flip"] * allow_flips]
+    problems = []
+    for comparison in report.comparisons:
+        if comparison.verdict not in passing:
+            problems.append(
+                f"{comparison.reference} vs {comparison.candidate}: {comparison.verdict}, {comparison.summary}"
+            )
+            if (detail := describe_comparison(comparison, report.exact)) != comparison.summary:
+                problems.append(f"  {detail}")
+    return problems
+
+
+def _policy_problems(
+    model: Model,
+    providers: Providers,
+    inputs: Inputs,
+    kernels: Kernels,
+    policy: Policy,
+    against: ModelSource | Model | None = None,
+    data_loader_script: str | None = None,
+    **sampling: Any,
+) -> list[str]:
+    labels = provider_labels(providers, kernels)
+    if against is not None and (providers is None or len(labels) == 1):
+        labels = labels[:1] * 2
+    if len(labels) < 2:
+        raise InputError(f"{labels[0]} has nothing to be compared with: name a second provider, or give against")
+    samples = open_samples(model, inputs, loader_script=data_loader_script, **sampling)
+    try:
+        checked = check_outputs(
+            model, labels, samples, policy, kernels, None if against is None else load_model(against)
+        )
+    except ProviderError as error:
+        if error.kind == "unavailable":
+            raise
+        return [str(error)]
+    problems = [f"{labels[0]} vs {label}: {text}" for label, text in checked.problems]
+    return problems + [f"nothing was compared: {reason}" for reason in checked.idle]
+
+
+def _case_problems(
+    case: Case, providers: Providers, kernels: Kernels, policy: Policy | None, exact: bool, allow_flips: bool
+) -> list[str]:
+    __tracebackhide__ = True
+    bench = open_bench(providers, kernels, exact)
+    if kernels is not None and case.operator.op_type not in bench.replaced:
+        raise UnsupportedCase(f"{case.id} calls {case.operator.op_type}, for which no kernel was given")
+    results = bench.run(case)
+    for result in results:
+        if result.outcome == "unsupported":
+            raise UnsupportedCase(plain(f"{case.id}: {result.description}"))
+    if policy is not None and all(result.outcome != "error" for result in results):
+        model = load_model(case.model)
+        checked = check_outputs(
+            model, bench.providers, open_samples(model, case.inputs), policy, kernels_for(case, kernels)
+        )
+        return [f"{case.id}, {bench.providers[0]} vs {label}: {text}" for label, text in checked.problems]
+    problems = []
+    for result in results:
+        if result.fails(exact) and not (allow_flips and result.outcome == "flip"):
+            problems += [
+                f"{case.id}, {bench.providers[0]} vs {result.candidate}: {result.outcome}",
+                f"  {result.description}",
+            ]
+            problems += [f"  replay: {result.replay}"] if result.replay else []
+    return problems
