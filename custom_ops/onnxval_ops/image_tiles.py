@@ -39,8 +39,14 @@ def plan_tiles(count: int, height: int, width: int, gpu_tile: tuple[int, int]) -
 
 @triton.jit
 def tile_pixels(
-    count, height, width, IMAGES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDE: tl.constexpr
-):
+    count: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    IMAGES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:
     """The image, y and x of each lane, and whether that pixel exists. The image always does."""
     across = (width + COLUMNS - 1) // COLUMNS
     down = (height + ROWS - 1) // ROWS

@@ -20,22 +20,22 @@ _LANES = INTERPRETER_LANES if INTERPRETED else 2048
 
 @triton.jit
 def _normalise(
-    x,
-    mean,
-    variance,
-    gamma,
-    beta,
-    y,
-    mean_out,
-    variance_out,
-    planes,
-    channels,
-    length,
-    chunks,
-    epsilon,
+    x: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    y: tl.tensor,
+    mean_out: tl.tensor,
+    variance_out: tl.tensor,
+    planes: tl.tensor,
+    channels: tl.tensor,
+    length: tl.tensor,
+    chunks: tl.tensor,
+    epsilon: tl.tensor,
     PLANES: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     program = tl.program_id(0)
     plane = (program // chunks).to(tl.int64) * PLANES + tl.arange(0, PLANES)[:, None]
     position = (program % chunks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]

@@ -19,7 +19,9 @@ _GPU_TILE = (2, 128)
 
 
 @triton.jit
-def _axis(position, content, extent, stride, WIDE: tl.constexpr):
+def _axis(
+    position: tl.tensor, content: tl.tensor, extent: tl.tensor, stride: tl.tensor, WIDE: tl.constexpr
+) -> tl.tuple:
     """The offsets in memory of the two source pixels round each position, and the share of the second."""
     length = tl.cast(extent, tl.float32)
     scale = tl.div_rn(tl.cast(content, tl.float32), length)
@@ -30,7 +32,7 @@ def _axis(position, content, extent, stride, WIDE: tl.constexpr):
 
 
 @triton.jit
-def _blend_across(line, left, right, share, mask):
+def _blend_across(line: tl.tensor, left: tl.tensor, right: tl.tensor, share: tl.tensor, mask: tl.tensor) -> tl.tensor:
     first = tl.load(line + left, mask).to(tl.float32)
     return first + share * (tl.load(line + right, mask).to(tl.float32) - first)
 
@@ -40,26 +42,26 @@ def _blend_across(line, left, right, share, mask):
     do_not_specialize_on_alignment=["out"],
 )
 def _preprocess(
-    images,
-    out,
-    strides,
-    source_height,
-    source_width,
-    content_height,
-    content_width,
-    height,
-    width,
-    divisor,
-    mean,
-    std,
-    pad,
-    count,
+    images: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    source_height: tl.tensor,
+    source_width: tl.tensor,
+    content_height: tl.tensor,
+    content_width: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    divisor: tl.tensor,
+    mean: tl.tuple,
+    std: tl.tuple,
+    pad: tl.tuple,
+    count: tl.tensor,
     IMAGES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     REVERSE: tl.constexpr,
     WIDE: tl.constexpr,
-):
+) -> None:
     image, y, x, live = tile_pixels(count, height, width, IMAGES, ROWS, COLUMNS, WIDE)
     # An odd margin leaves its extra pixel at the bottom or right.
     content_y = y - (height - content_height) // 2

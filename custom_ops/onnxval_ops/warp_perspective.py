@@ -28,7 +28,7 @@ _GPU_TILES = {1: (8, 32), 2: (4, 32), 4: (4, 32), 8: (4, 32)}
 
 
 @triton.jit
-def _round_half_even(value):
+def _round_half_even(value: tl.tensor) -> tl.tensor:
     below = tl.floor(value)
     fraction = value - below
     odd = (below.to(tl.int32) & 1) == 1
@@ -36,9 +36,9 @@ def _round_half_even(value):
 
 
 @triton.jit
-def _weights(fraction, TAPS: tl.constexpr):
+def _weights(fraction: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
     """A weight for each tap; tap k lies k + 1 − TAPS/2 pixels past the coordinate's floor."""
-    weights = ()
+    weights: tl.tuple = ()
     if TAPS == 1:
         weights = (1.0,)
     elif TAPS == 2:
@@ -53,7 +53,7 @@ def _weights(fraction, TAPS: tl.constexpr):
     else:
         # sin(π·distance) is the same at every tap but for its sign, so normalising cancels it.
         held = tl.minimum(tl.maximum(fraction, _NEAR), 1.0 - _NEAR)
-        window = ()
+        window: tl.tuple = ()
         total = tl.zeros_like(fraction)
         for k in tl.static_range(8):
             distance = held - (k - 3)
@@ -65,13 +65,13 @@ def _weights(fraction, TAPS: tl.constexpr):
 
 
 @triton.jit
-def _modulo(value, period):
+def _modulo(value: tl.tensor, period: tl.tensor) -> tl.tensor:
     remainder = value % period
     return tl.where(remainder < 0, remainder + period, remainder)
 
 
 @triton.jit
-def _within(tap, extent, BORDER: tl.constexpr):
+def _within(tap: tl.tensor, extent: tl.tensor, BORDER: tl.constexpr) -> tl.tensor:
     if BORDER == "reflect":
         turn = _modulo(tap, 2 * extent)
         found = tl.minimum(turn, 2 * extent - 1 - turn)
@@ -87,14 +87,21 @@ def _within(tap, extent, BORDER: tl.constexpr):
 
 
 @triton.jit
-def _axis(coordinate, extent, stride, TAPS: tl.constexpr, BORDER: tl.constexpr, WIDE: tl.constexpr):
+def _axis(
+    coordinate: tl.tensor,
+    extent: tl.tensor,
+    stride: tl.tensor,
+    TAPS: tl.constexpr,
+    BORDER: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:
     """For each tap along one axis: its offset in memory, whether it lay inside the image, and its weight."""
     # A NaN, which the horizon's 0/0 gives, goes to −_FAR.
     coordinate = tl.minimum(tl.where(coordinate > -_FAR, coordinate, -_FAR), _FAR)
     base = tl.floor(coordinate)
     first = _round_half_even(coordinate) if TAPS == 1 else base.to(tl.int32) + (1 - TAPS // 2)
-    offsets = ()
-    inside = ()
+    offsets: tl.tuple = ()
+    inside: tl.tuple = ()
     for k in tl.static_range(TAPS):
         found = _within(first + k, extent, BORDER)
         inside += (found == first + k,)
@@ -103,12 +110,12 @@ def _axis(coordinate, extent, stride, TAPS: tl.constexpr, BORDER: tl.constexpr, 
 
 
 @triton.jit
-def _project(matrix_row, x, y):
+def _project(matrix_row: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return (tl.load(matrix_row) * x + tl.load(matrix_row + 1) * y) + tl.load(matrix_row + 2)
 
 
 @triton.jit
-def _blend(values, weights, TAPS: tl.constexpr):
+def _blend(values: tl.tuple, weights: tl.tuple, TAPS: tl.constexpr) -> tl.tensor:
     total = values[0] * weights[0]
     for k in tl.static_range(1, TAPS):
         total += values[k] * weights[k]
@@ -119,20 +126,20 @@ def _blend(values, weights, TAPS: tl.constexpr):
     do_not_specialize=["zero_point", "count", "source_height", "source_width"], do_not_specialize_on_alignment=["out"]
 )
 def _warp(
-    images,
-    matrices,
-    index,
-    out,
-    strides,
-    out_strides,
-    channels,
-    source_height,
-    source_width,
-    height,
-    width,
-    border_value,
-    zero_point,
-    count,
+    images: tl.tensor,
+    matrices: tl.tensor,
+    index: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    out_strides: tl.tuple,
+    channels: tl.tensor,
+    source_height: tl.tensor,
+    source_width: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    border_value: tl.tensor,
+    zero_point: tl.tensor,
+    count: tl.tensor,
     IMAGES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -140,7 +147,7 @@ def _warp(
     BORDER: tl.constexpr,
     UNROLL: tl.constexpr,
     WIDE: tl.constexpr,
-):
+) -> None:
     """Strides are in NCHW order, whatever the layout."""
     matrix, y, x, live = tile_pixels(count, height, width, IMAGES, ROWS, COLUMNS, WIDE)
     source = matrix if index is None else tl.load(index + matrix).to(matrix.dtype)
@@ -159,9 +166,9 @@ def _warp(
     done = 0
     while done < channels:
         for _ in tl.static_range(UNROLL):
-            lines = ()
+            lines: tl.tuple = ()
             for i in tl.static_range(TAPS):
-                samples = ()
+                samples: tl.tuple = ()
                 for j in tl.static_range(TAPS):
                     sample = tl.load(plane + (y_offsets[i] + x_offsets[j]))
                     if kind.is_int():
