@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import hashlib
 from collections import Counter
 from importlib.resources import files
@@ -41,13 +42,19 @@ def render(report: Report) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     style, script = ((files(_PAGE) / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
+    worst_first = sorted(report.comparisons, key=lambda comparison: -get_args(Verdict).index(comparison.verdict))
     return environment.get_template("page.jinja").render(
         report=report,
-        comparisons=sorted(report.comparisons, key=lambda comparison: -get_args(Verdict).index(comparison.verdict)),
+        comparisons=[_twin_named(comparison) if report.against else comparison for comparison in worst_first],
         style=Markup(style),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _twin_named(comparison: Comparison) -> Comparison:
+    """Both models often run on one provider, whose label alone would not tell the sides apart."""
+    return dataclasses.replace(comparison, candidate=f"twin on {comparison.candidate}")
 
 
 def _status_counts(comparison: Comparison) -> list[tuple[str, int]]:

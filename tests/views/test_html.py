@@ -76,6 +76,7 @@ def test_worst_verdict_leads_and_is_explained():
     facts = ["1 of 2 detections dropped", "not confirmed", "1 of 200 changed (0.5%)", "score 0.50003", "1510 ULPs"]
     places = [page.text.index(fact) for fact in [*facts, "Own error", "NaN or infinite", "Every judged node"]]
     assert places == sorted(places)
+    assert "cpu vs twin on triton" in page.text
 
 
 def test_boxes_lie_on_the_picture():

@@ -22,8 +22,8 @@ class NodeTable {
     this.chips = [...section.querySelectorAll("[data-status]")];
     this.headings = [...section.querySelectorAll("th")];
     this.expanded = new Set();
-    this.column = INDEX;
-    this.descending = false;
+    this.column = STATUS;
+    this.descending = true;
 
     this.search.addEventListener("input", () => this.select());
     for (const chip of this.chips) {
