@@ -99,6 +99,8 @@ def compare(
         runners += [Runner(provider, twin, original, provider.label) for provider in hired[1:]]
         (progress or _ignore)("loading the model", 0, None)
         loading = crew.start(Runner.load, runners)
+        # torch's threads would spin while they wait, which beside busy providers is many times slower.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         # Importing torch takes seconds, which the workers spend on loading the model.
         from onnxval.comparison.survey import SurveyOptions, survey
 
