@@ -80,6 +80,18 @@ def test_a_serial_sum_of_equal_terms_passes():
     assert not Case("y = ReduceSum(x)", x=x).judge(y).outside
 
 
+def test_a_serial_sum_over_peaked_attention_passes():
+    logits = normal(64, 2000) * 2
+    logits[:, 0] = 20
+    x, w = torch.from_numpy(logits).softmax(1).numpy(), normal(2000, 1) + 3
+    y = np.cumsum(x * w.T, 1)[:, -1:]
+    case = Case("y = MatMul(x, w)", x=x, w=w)
+    error = case.judge(y)
+    assert error.difference.relative_l2 > 100 * 2**-24
+    assert not error.outside
+    assert case.judge(y * np.float32(1.0001)).outside
+
+
 def test_subnormals_may_be_flushed():
     case = Case("y = Mul(x, x)", x=floats(1e-20, 1))
     assert not case.judge(floats(0, 1)).outside
@@ -234,6 +246,9 @@ def test_what_has_no_honest_bound_is_unsupported():
         Case("i = ArgMax(x) y = Gather(w, i)", x=floats(1, 1), w=floats(3, 4)).judge(floats(3))
     with pytest.raises(Unsupported, match="cannot be computed"):
         Case("y = Add(x, w)", x=floats(1, 1), w=floats(1, 2, 3)).judge(floats(3))
+    chain = " ".join(f"x{layer + 1} = Conv(x{layer}, w)" for layer in range(8))
+    with pytest.raises(Unsupported, match="as large as the result"):
+        Case(chain, outputs="x8", x0=IMAGE, w=WEIGHTS).judge(IMAGE)
     with pytest.raises(Unsupported, match="random"):
         Case("y = RandomNormalLike(x)", x=floats(1)).judge(floats(3))
 

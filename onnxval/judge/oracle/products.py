@@ -24,6 +24,8 @@ _TF32 = 2.0**-10
 # Six standard deviations of a uniform error, in steps of 1/127 of the largest activation.
 _INT8_NOISE = 6 / math.sqrt(12) / 127
 _SAMPLE = 4096
+# An allowance as large as the result is the input's doing, not cancellation's, once the input is this uncertain.
+_BLURRED = 0.01
 
 Contraction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -87,8 +89,9 @@ def _product(
     result = call.result(value)
     del value
 
-    # Where a few large terms come first, as in attention, every later one is rounded at their size.
-    plain = call.units(_UNITS + math.sqrt(terms), _HALF_UNITS)
+    # Once a sum holds attention's few large terms, it drops the many tiny ones whole.
+    absorbed = terms / 8 if terms > _UNITS and _is_softmax(a) else 0
+    plain = call.units(_UNITS + math.sqrt(terms) + absorbed, _HALF_UNITS)
     # Terms of one sign add up without cancelling, so a long sum's roundings grow with the result itself.
     growth = math.sqrt(terms) + (drift_units(terms) if terms > 4 * _UNITS and _is_flat(a) and _is_flat(b) else 0)
     share, relative = plain, call.units(growth)
@@ -115,6 +118,9 @@ def _product(
         spread += (largest * own_share).reshape(*largest.shape, *[1] * (spread.ndim - 2))
     if addend is not None:
         spread += addend.held.abs() * plain + addend.bound()
+    if a.spread is not None and a.spread.mean() > size_a.mean() * _BLURRED:
+        is_vacuous = spread.mean() > result.held.abs().mean()
+        require(not is_vacuous, "the allowance carried through this fused region is as large as the result")
     if call.arithmetic.low_precision and size_a.numel():
         spread += _int8_noise(contract, size_a, size_b)
     result.spread = spread
@@ -127,6 +133,12 @@ def _is_flat(operand: Estimate) -> bool:
     step = max(1, len(flat) // _SAMPLE)
     first, second = flat[:-1:step], flat[1::step]
     return 4 * int(torch.count_nonzero((first == second) & (first != 0))) > len(first)
+
+
+def _is_softmax(operand: Estimate) -> bool:
+    """Whether the first row holds probabilities."""
+    row = operand.held[(0,) * (operand.held.ndim - 1)] if operand.held.numel() else operand.held
+    return abs(float(row.sum()) - 1) < 0.01 and float(row.min()) >= 0
 
 
 def _int8_noise(contract: Contraction, activations: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
