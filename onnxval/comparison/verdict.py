@@ -7,7 +7,7 @@ import dataclasses
 from onnxval.comparison import wording
 from onnxval.errors import ProviderError
 from onnxval.explain.causes import Diagnosis, diagnose, varies, varying_nodes
-from onnxval.explain.chains import Chains, ancestors, descendants, largest_contributors
+from onnxval.explain.chains import Chains, largest_contributors
 from onnxval.explain.cures import find_cure
 from onnxval.explain.trial import Trial
 from onnxval.judge.difference import heat_map, same_bits
@@ -15,6 +15,7 @@ from onnxval.judge.findings import Findings
 from onnxval.judge.gate import Results, all_nan, has_non_finite
 from onnxval.judge.trace import CANDIDATE, REFERENCE
 from onnxval.judge.walk import walk
+from onnxval.load.lineage import ancestors, descendants
 from onnxval.report import Comparison, Divergence, Failure, Flip
 
 _MOST_CONTRIBUTORS = 10
@@ -40,8 +41,9 @@ def inspect_sample(
     disturbed = _check_tapping(trial, findings)
     if not findings.faults and explain:
         _check_variation(trial, diagnosis, max(repeat - 1, int(disturbed)))
-    chains = Chains(trial, findings, experiment=explain and not findings.faults)
+    chains = Chains(trial, findings, experiment=explain and (results.changed or not findings.faults))
     if findings.faults:
+        chains.explain(results)
         _set_fault(comparison, trial, diagnosis)
     elif reason := _nothing_compared(trial, findings, results):
         comparison.verdict, comparison.summary = "inconclusive", reason

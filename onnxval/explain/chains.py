@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import onnx_ir as ir
 
 from onnxval import decisions
 from onnxval.detections import locate
@@ -17,7 +15,7 @@ from onnxval.judge.findings import Findings
 from onnxval.judge.gate import Results
 from onnxval.judge.trace import CANDIDATE
 from onnxval.judge.twins import size_of
-from onnxval.load.model import reads
+from onnxval.load.lineage import ancestors, descendants
 from onnxval.report import Change, Flip
 
 _MOST_SOURCES = 3
@@ -31,32 +29,12 @@ class Decider:
     confirmed: bool
 
 
-def ancestors(nodes: Iterable[ir.Node | None]) -> set[str]:
-    """The names of these nodes and of all that feed them."""
-    stack = [node for node in nodes if node is not None]
-    seen = set(stack)
-    while stack:
-        new = {value.producer() for value in reads(stack.pop())} - seen - {None}
-        seen |= new  # type: ignore[arg-type]
-        stack += new  # type: ignore[arg-type]
-    return {node.name or "" for node in seen}
-
-
-def descendants(graph: ir.Graph, names: set[str]) -> set[str]:
-    """The names of the nodes that these feed."""
-    found: set[str] = set()
-    for node in graph:
-        sources = {producer.name for value in reads(node) if (producer := value.producer())}
-        if not sources.isdisjoint(names) or not sources.isdisjoint(found):
-            found.add(node.name or "")
-    return found
-
-
 def largest_contributors(findings: Findings, among: set[str] | None, count: int) -> list[str]:
+    skipped = {*findings.outer.values()}
     nodes = [
         node
         for name, node in findings.nodes.items()
-        if node.added_error and node.status != "flip" and (among is None or findings.outer.get(name, name) in among)
+        if node.added_error and node.status != "flip" and name not in skipped and (among is None or findings.outer.get(name, name) in among)
     ]
     return [node.name for node in sorted(nodes, key=lambda node: -node.added_error)[:count]]
 

@@ -13,6 +13,8 @@ from onnxval.load.names import match_names
 
 # What a converter inserts between the nodes of the original.
 _CONVERSIONS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear")
+# A simplifier merges these into the node before them, which then takes their output's name.
+_FOLDED_INTO_WEIGHTS = ("BatchNormalization", "Add", "Sub", "Mul", "Div")
 
 
 @dataclass
@@ -88,11 +90,13 @@ def _choose(node: ir.Node, alike: list[ir.Node], namesake: ir.Node | None) -> ir
     ]
     if unchanged:
         return unchanged[0]
-    if namesake is not None:
-        replaces = namesake in alike and not is_quantized(node) and node.op_type not in _CONVERSIONS
-        return namesake if replaces else None
-    same_shapes = [other for other in same_type if _shapes(other) == _shapes(node)]
-    return same_shapes[0] if same_shapes and node.op_type not in _CONVERSIONS else None
+    if node.op_type in _CONVERSIONS:
+        return None
+    if namesake in alike and not is_quantized(node):
+        return namesake
+    if namesake is not None and namesake.op_type in _FOLDED_INTO_WEIGHTS:
+        return None
+    return next((other for other in same_type if _shapes(other) == _shapes(node)), None)
 
 
 def _stored(node: ir.Node) -> list[ir.TensorProtocol | None]:

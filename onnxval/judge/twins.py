@@ -12,10 +12,11 @@ import torch
 from onnxval.judge import oracle
 from onnxval.judge.difference import is_float, measure, same_bits
 from onnxval.judge.findings import Fault
-from onnxval.judge.oracle import Estimate, Unsupported
+from onnxval.judge.oracle import Unsupported
 from onnxval.judge.oracle.estimates import HALF_TYPES
 from onnxval.judge.own_error import estimates_of, is_quantized, slot_estimate
 from onnxval.judge.trace import CANDIDATE, Slot, Step
+from onnxval.load.lineage import upstream
 from onnxval.load.model import subgraphs
 from onnxval.report import Difference
 
@@ -29,6 +30,10 @@ _OUTPUT_SCALE = {"QuantizeLinear": 1, "DynamicQuantizeLinear": None, "QLinearCon
     ["QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"], 6
 )
 _UNARY_OUTPUT_SCALE = 3
+_CARRY_WEIGHTS = {"Constant", "Identity", "Cast", "Transpose", "Reshape", "Unsqueeze", "Squeeze", "Expand"} | {
+    "QuantizeLinear",
+    "DequantizeLinear",
+}
 
 
 @dataclass(frozen=True)
@@ -105,8 +110,9 @@ def _compare(step: Step, partner: Step) -> tuple[str | None, bool]:
             return f"only one of the two models gives it input {index}", False
         if slots[0] is None or slots[1] is None or not (slots[0].constant and slots[1].constant):
             continue
+        declared = [node.inputs[index], other.inputs[index]]
         try:
-            difference, explained = _compare_weights(slots[0], slots[1], node.inputs[index], step.device)
+            difference, explained = _compare_weights(slots, declared, step.device)  # type: ignore[arg-type]
         except Unsupported:
             continue
         if difference is not None:
@@ -122,11 +128,12 @@ def _attribute(node: ir.Node, name: str) -> Any:
     return attribute.as_tensor().numpy().tolist() if attribute.type == ir.AttributeType.TENSOR else attribute.value
 
 
-def _compare_weights(ours: Slot, theirs: Slot, declared: ir.Value | None, device: str) -> tuple[str | None, bool]:
-    actual, expected = slot_estimate(ours, device), slot_estimate(theirs, device)
+def _compare_weights(slots: list[Slot], declared: list[ir.Value], device: str) -> tuple[str | None, bool]:
+    """The twin's come first."""
+    actual, expected = (slot_estimate(slot, device) for slot in slots)
     if same_bits(actual.held, expected.held):
         return None, False
-    name = declared.name or "" if declared is not None else ""
+    name = declared[0].name or ""
     difference = measure(name, expected.held, actual.held)
     if difference.mismatch:
         return f"its weight {name} has {difference.mismatch} in the twin", False
@@ -135,7 +142,8 @@ def _compare_weights(ours: Slot, theirs: Slot, declared: ir.Value | None, device
         gap = (a - b).abs().masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)
         if (gap <= _REEXPORT * a.abs()).all():
             return None, False
-        if _narrowing_explains(a, b, gap, [ours, theirs], [actual, expected]):
+        halves = not HALF_TYPES.keys().isdisjoint([actual.dtype, expected.dtype])
+        if _quantizing_explains(a, gap, declared, halves) or _casting_explains(a, b, gap):
             return None, True
     return (
         f"its weight {name} differs in {difference.differing:,} of {difference.elements:,} elements; at "
@@ -145,14 +153,19 @@ def _compare_weights(ours: Slot, theirs: Slot, declared: ir.Value | None, device
     ), False
 
 
-def _narrowing_explains(
-    a: torch.Tensor, b: torch.Tensor, gap: torch.Tensor, slots: list[Slot], estimates: list[Estimate]
-) -> bool:
-    steps = [step for slot in slots if slot.source is not None for step in slot.source.region()]
-    scales = [step.inputs[1] for step in steps if step.node.op_type == "DequantizeLinear"]
-    level = sum(float(slot_estimate(slot, str(a.device)).held.abs().max()) for slot in scales if slot is not None)
-    if level and (gap <= level + 2.0**-10 * a.abs()).all():
+def _quantizing_explains(a: torch.Tensor, gap: torch.Tensor, declared: list[ir.Value], halves: bool) -> bool:
+    nodes = upstream(value.producer() for value in declared)
+    is_narrow = halves or any(map(is_quantized, nodes))
+    # What was computed from weights in low precision is an activation, and no bound on a weight holds for it.
+    if is_narrow and any(node.op_type not in _CARRY_WEIGHTS for node in nodes):
         return True
+    scales = [node.inputs[1] for node in nodes if node.op_type == "DequantizeLinear"]
+    stored = [ir.convenience.get_const_tensor(scale) for scale in scales if scale is not None]
+    level = sum(float(abs(scale.numpy()).max()) for scale in stored if scale is not None)
+    return level > 0 and bool((gap <= level + 2.0**-10 * a.abs()).all())
+
+
+def _casting_explains(a: torch.Tensor, b: torch.Tensor, gap: torch.Tensor) -> bool:
     clamped = torch.zeros_like(gap, dtype=torch.bool)
     for largest in _LARGEST_HALVES:
         clamped |= (torch.minimum(a.abs(), b.abs()) == largest) & (a.sign() == b.sign())

@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from onnxval.report import Change, Comparison, Divergence, NodeReport, Report
+from onnxval.report import Comparison, Divergence, NodeReport, Report
 from onnxval.views.text import plain
 
 _COLOURS = {"identical": "green", "rounding": "green", "precision": "cyan", "inconclusive": "yellow"}
@@ -69,9 +69,9 @@ def _rows(comparison: Comparison, twins: bool, limit: int | None) -> Iterator[Ro
     if comparison.verdict == "fault" and divergent is not None:
         yield from _fault_rows(comparison, divergent, limit)
     changes = comparison.detections.changes if comparison.detections else []
-    yield from _some([(change.kind, sides(_change(change))) for change in changes], limit, "changes")
+    yield from _some([(change.kind, sides(change.description)) for change in changes], limit, "changes")
     if comparison.verdict == "flip" and divergent is not None:
-        told = any(divergent.description in change.description for change in changes[:limit])
+        told = any(change.decision and change.decision.node == divergent.node for change in changes[:limit])
         detail = "" if told else f": {sides(divergent.description)}"
         yield "decided", f"{_node(divergent)}{detail}{'' if divergent.confirmed else ' (unconfirmed)'}"
     if comparison.verdict == "drift" and divergent is not None:
@@ -121,10 +121,6 @@ def _closing_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
         yield "nodes", _node_counts(comparison.nodes)
     yield from _some([("skipped", text) for text in comparison.not_inspected], limit, "parts not inspected")
     yield from _some([("note", text) for text in comparison.notes], limit, "notes")
-
-
-def _change(change: Change) -> str:
-    return change.description
 
 
 def _node(divergent: Divergence) -> str:

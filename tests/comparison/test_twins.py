@@ -1,0 +1,142 @@
+"""`--against`: a changed weight is a fault of the model; casting, quantizing and re-exporting are not."""
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime import quantization
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import onnxval
+from graphs import normal, parse
+
+NETWORK = """(float[1,3,16,16] x) => (float[1,8,8,8] y) {
+    [conv1] a = Conv<pads=[1,1,1,1]>(x, w1, b1)
+    [norm] n = BatchNormalization(a, gamma, beta, mean, variance)
+    [relu1] b = Relu(n)
+    [conv2] c = Conv<pads=[1,1,1,1]>(b, w2)
+    [leaky] d = LeakyRelu<alpha=0.1>(c)
+    [pool] e = MaxPool<kernel_shape=[2,2], strides=[2,2]>(d)
+    [conv3] y = Conv(e, w3)
+}"""
+WEIGHTS = {
+    "w1": normal(16, 3, 3, 3, seed=1) / 5,
+    "b1": normal(16, seed=2),
+    "gamma": normal(16, seed=3) / 4 + 1,
+    "beta": normal(16, seed=4),
+    "mean": normal(16, seed=5),
+    "variance": np.abs(normal(16, seed=6)) + 0.5,
+    "w2": normal(16, 16, 3, 3, seed=7) / 12,
+    "w3": normal(8, 16, 1, 1, seed=8) / 4,
+}
+INPUTS = {"x": normal(1, 3, 16, 16)}
+
+
+def network(text=NETWORK, **changes):
+    return parse(text, **{name: value for name, value in (WEIGHTS | changes).items() if name in text})
+
+
+def against(twin, provider="cpu", inputs=INPUTS):
+    return onnxval.compare(network(), [provider], inputs, against=twin).comparisons[0]
+
+
+def one_wrong(name):
+    weights = WEIGHTS[name].copy()
+    weights.flat[5] += 0.05
+    return {name: weights}
+
+
+def half(model, **options):
+    return convert_float_to_float16(model, **options)
+
+
+def test_a_copy_is_identical():
+    assert against(network()).verdict == "identical"
+
+
+@pytest.mark.parametrize("provider", ["cpu", "cpu:opt=none", "triton"])
+@pytest.mark.parametrize(
+    ("twin", "node"),
+    [
+        (network(**one_wrong("w2")), "conv2"),
+        (network(**one_wrong("beta")), "norm"),
+        (network(w1=WEIGHTS["w1"] * np.float32(1.0001)), "conv1"),
+        (network(NETWORK.replace("alpha=0.1", "alpha=0.2")), "leaky"),
+        (network(NETWORK.replace("MaxPool", "AveragePool")), "pool"),
+        (half(network(**one_wrong("w2"))), "conv2"),
+    ],
+)
+def test_a_changed_weight_or_attribute_is_a_fault_of_the_model(twin, node, provider):
+    found = against(twin, provider)
+    assert (found.verdict, found.faults, found.first_divergent.cause) == ("fault", [node], "model")
+
+
+def test_two_changes_are_both_listed():
+    assert against(network(**one_wrong("w1"), **one_wrong("w3"))).faults == ["conv1", "conv3"]
+
+
+def test_an_equivalent_attribute_is_no_change():
+    assert against(network(NETWORK.replace("pads=[1,1,1,1]", 'auto_pad="SAME_UPPER"'))).verdict == "identical"
+
+
+def test_a_change_that_a_later_one_undoes_is_no_fault():
+    assert against(network(w2=WEIGHTS["w2"] * 3, w3=WEIGHTS["w3"] / 3)).verdict == "rounding"
+
+
+@pytest.mark.parametrize("kept_name", ["a", "n"])
+@pytest.mark.parametrize("provider", ["cpu", "cpu:opt=none"])
+def test_a_folded_normalisation_is_no_fault_under_either_name(kept_name, provider):
+    gain = WEIGHTS["gamma"] / np.sqrt(WEIGHTS["variance"] + np.float32(1e-5))
+    folded = {"w1": WEIGHTS["w1"] * gain[:, None, None, None], "b1": (WEIGHTS["b1"] - WEIGHTS["mean"]) * gain + WEIGHTS["beta"]}
+    text = "\n".join(line for line in NETWORK.splitlines() if "[norm]" not in line)
+    text = text.replace("] a =", f"] {kept_name} =").replace("Relu(n)", f"Relu({kept_name})")
+    assert against(network(text, **folded), provider).verdict in ("identical", "rounding")
+
+
+def reexported(model):
+    """Every tensor takes the name of the next one."""
+    names = [node.output[0] for node in model.graph.node][:-1]
+    shifted = dict(zip(names, [*names[1:], "fresh"], strict=True))
+    for node in model.graph.node:
+        node.input[:] = [shifted.get(name, name) for name in node.input]
+        node.output[:] = [shifted.get(name, name) for name in node.output]
+    return model
+
+
+def test_reused_names_do_not_mislead():
+    assert against(reexported(network())).verdict == "identical"
+    assert against(reexported(network(**one_wrong("w2")))).faults == ["conv2"]
+
+
+@pytest.mark.parametrize("provider", ["cpu", "cpu:opt=none", "triton"])
+@pytest.mark.parametrize("keep_io_types", [True, False])
+def test_a_float16_twin_is_precision(provider, keep_io_types):
+    found = against(half(network(), keep_io_types=keep_io_types), provider)
+    assert (found.verdict, found.first_divergent.cause) == ("precision", "low-precision")
+    assert found.contributors
+
+
+def test_the_first_node_to_overflow_is_named():
+    text = "(float[8] x) => (float[8] y) { [small] a = Abs(x) [big] b = Exp(a) [back] y = Log(b) }"
+    inputs = {"x": np.linspace(1, 12, 8, dtype=np.float32)}
+    found = onnxval.compare(parse(text), ["triton"], inputs, against=half(parse(text))).comparisons[0]
+    assert (found.verdict, found.first_divergent.node, found.first_divergent.cause) == ("drift", "big", "overflow")
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize("activations", ["QUInt8", "QInt8"])
+def test_a_quantized_twin_is_never_a_fault(tmp_path, form, activations):
+    class Calibration(quantization.CalibrationDataReader):
+        samples = iter([INPUTS])
+
+        def get_next(self):
+            return next(self.samples, None)
+
+    onnx.save(network(), tmp_path / "float.onnx")
+    options = {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType[activations]}
+    quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Calibration(), **options)
+    assert against(tmp_path / "int8.onnx", "cpu:opt=none").faults == []
+    found = against(tmp_path / "int8.onnx")
+    assert found.verdict in ("precision", "drift")
+    assert (found.first_divergent.cause, len(found.contributors) > 1) == ("low-precision", True)
+    across = onnxval.compare(tmp_path / "int8.onnx", ["cpu:opt=none", "cpu", "triton"], INPUTS)
+    assert [comparison.faults for comparison in across.comparisons] == [[], []]
