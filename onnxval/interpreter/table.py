@@ -111,6 +111,7 @@ def evaluate(
         arguments.pop()
     wanted = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
     context = {"opset": node.version, "output_count": len(node.outputs), "device": device, "native": native}
+    context["node_name"] = node.name
     keywords = attributes(node) | {name: context[name] for name in context if name in entry.signature.parameters}
     try:
         entry.signature.bind(*arguments, **keywords)
