@@ -118,7 +118,7 @@ def function(call: Call) -> Estimate:
     of_result, absolute, of_argument = _FUNCTION_UNITS[call.node.op_type]
     unit = UNIT + half_unit(call.dtype) / 4
     value = call.run(call.values)[0]
-    own = sum(item.held.abs() for item in call.given) * (of_argument * unit) if of_argument else None
+    own: Any = sum(item.held.abs() for item in call.given) * (of_argument * unit) if of_argument else None
     spread = total([own, sensitivity(call, value)])
     return call.result(value, spread, of_result * unit, absolute * unit, nan_is_open=call.node.op_type != "Sqrt")
 
