@@ -58,12 +58,12 @@ def assert_agree(
 ) -> None:
     """Raise AssertionError unless the providers agree on a model, or on one of `cases()`.
 
-    By default every node must be right on its own inputs and the results must hold, as in `onnxval.compare`, which takes
-    the other options. `exact` asks for the same bits; `allow_flips` accepts a decision that both sides took correctly.
+    By default every node must be right on its own inputs and the results must hold, as in `onnxval.compare`, which
+    takes the other options. `exact` asks for the same bits; `allow_flips` accepts a decision that both took correctly.
 
     Any of these judges the outputs instead, and outputs that none of them covers must be equal:
     `atol` and `rtol`; `levels` for integers, on average at most `mean_levels` (a quarter of `levels` if not given);
-    `cross_check` ("loose", "medium", "strict" or three ratios), which holds the error against float64 to the reference's.
+    `cross_check` ("loose", "medium", "strict" or three ratios), which bounds the error against float64.
     """
     __tracebackhide__ = True
     policy = _policy(atol, rtol, levels, mean_levels, cross_check)

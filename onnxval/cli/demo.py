@@ -36,9 +36,7 @@ def demo(seed: int, verbose: bool) -> None:
         return report
 
     shapes = ", ".join(LABELS[label] for label in scene.labels)
-    click.echo(
-        f"A two-stage detector of {len(model.graph.node)} nodes, on a scene with {len(scene.labels)} objects: {shapes}.\n"
-    )
+    click.echo(f"A two-stage detector of {len(model.graph.node)} nodes, on a scene with these objects: {shapes}.\n")
     healthy = show("1. On every provider that works here", None)
     wrong_kernels = Path(sweeps.__file__).with_name("wrong_resize.py")
     broken = show(

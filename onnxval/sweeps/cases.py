@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from onnxval.sweeps.results import CaseResult
 from onnxval_models.operators import Case, find_cases
 
 _USER = "user"
+# Some kernels are registered for an operator, and then refuse a mode of it when they run.
+_REFUSAL = re.compile(r"only supports|not supported|does not support|not implemented", re.IGNORECASE)
 
 
 def select_cases(selectors: Sequence[str], random: int = 0, seed: int = 0) -> list[Case]:
@@ -71,7 +74,9 @@ class Bench:
         result = CaseResult(case.operator.name, case.name, comparison.candidate, comparison.verdict)
         result.replay = self._replay(case, comparison)
         if (failure := comparison.failure) is not None and comparison.verdict == "error":
-            result.outcome = "unsupported" if failure.kind == "unsupported" else "error"
+            built_in = parse_provider(failure.provider).name != "triton"
+            refused = failure.kind == "error" and built_in and _REFUSAL.search(failure.message)
+            result.outcome = "unsupported" if refused or failure.kind == "unsupported" else "error"
             result.blamed, result.description = failure.provider, failure.message
             return result
         node = next(node for node in comparison.nodes if node.op_type == case.operator.op_type)
@@ -137,9 +142,12 @@ def describe_comparison(comparison: Comparison, exact: bool = False) -> str:
         return f"{divergent.node} is wrong on {divergent.provider}: {divergent.description}"
     if comparison.verdict == "inconclusive" and not any(each.differing for each in comparison.outputs):
         return comparison.summary
+    sides = comparison.reference, comparison.candidate
     differences = [*comparison.outputs, *(node.accumulated for node in comparison.nodes if node.accumulated)]
     first = next((each for each in differences if each.differing or each.mismatch), None)
-    sentences = [describe_difference(first, exact)] if first else []
+    sentences = [describe_difference(first, exact, sides)] if first else []
     if comparison.verdict == "flip" and divergent is not None:
         sentences.insert(0, f"{divergent.node} decides otherwise: {divergent.description}")
+    if comparison.verdict == "drift":
+        sentences.insert(0, "no node is wrong, but an output is past its gate")
     return "; ".join(sentences)

@@ -65,13 +65,15 @@ class Checked:
     idle: list[str]
 
 
-def describe_difference(difference: Difference, exact: bool) -> str:
+def describe_difference(
+    difference: Difference, exact: bool, sides: tuple[str, str] = ("reference", "candidate")
+) -> str:
     if difference.mismatch:
         return f"tensor {difference.tensor}: {difference.mismatch}"
     text = f"tensor {difference.tensor}: {difference.differing} of {difference.elements} elements differ"
     if difference.worst_index is None or difference.expected is None or difference.actual is None:
         return text
-    values = f"reference {difference.expected:.9g}, candidate {difference.actual:.9g}"
+    values = f"{sides[0]} {difference.expected:.9g}, {sides[1]} {difference.actual:.9g}"
     return f"{text}; worst at {difference.worst_index}: {values}" + ", allowance 0" * exact
 
 

@@ -105,7 +105,7 @@ class CrossCheck:
 
         limits = "/".join(f"{limit:g}" for limit in self.limits)
         found = "/".join(f"{ratio:.3g}" for ratio in ratios)
-        rule = f"the cross-check at {limits} (the maximum relative, mean relative and RMS errors are {found} times the reference's)"
+        rule = f"the cross-check at {limits} (max relative/mean relative/RMS error: {found} times the reference's)"
         # Where a mean is past its bound, so is at least one element.
         broken = int(np.argmax(ratios > self.limits))
         allowance = self.limits[broken] * reference[broken] * (magnitude if broken < 2 else 1)

@@ -14,12 +14,13 @@ Outcome: TypeAlias = "Verdict | Literal['unsupported']"
 
 @dataclass
 class CaseResult:
-    """One case on one candidate. `blamed` is the provider that is wrong, failed or has no kernel: it may be the reference."""
+    """One case on one candidate."""
 
     operator: str
     case: str
     candidate: str
     outcome: Outcome
+    # The provider that is wrong, failed or has no kernel. It may be the reference.
     blamed: str | None = None
     ran_on: str | None = None
     max_ulps: float = 0.0

@@ -19,12 +19,10 @@ def render_matrix(report: SweepReport, verbose: bool = False) -> str:
         idle = [name for name in report.candidates if report.verdict_of(name) == "inconclusive"]
         summary = f"no case could be compared on {', '.join(idle)}"
     lines = [f"{report.reference} vs {', '.join(report.candidates)}   {report.verdict.upper()}   {summary}", ""]
-    lines += _matrix(report)
+    lines += [*_matrix(report), *_legend(report, verbose or cases == 1)]
     # Where a single case was asked for, its details are the point.
     for result in report.results if verbose or cases == 1 else failing:
         lines += _details(result, report.exact)
-    if not verbose and cases > 1 and any(result.outcome == "unsupported" for result in report.results):
-        lines += ["", "unsupported: a provider has no kernel for the case, so it was not tested (-v lists them)"]
     lines += [
         "",
         *(f"{label}: {', '.join(f'{k} {v}' for k, v in info.items())}" for label, info in report.providers.items()),
@@ -44,6 +42,14 @@ def _matrix(report: SweepReport) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _legend(report: SweepReport, listed: bool) -> Iterator[str]:
+    outcomes = {result.outcome for result in report.results}
+    if outcomes & {"rounding", "precision"}:
+        yield "  ULP: the worst element, within its allowance; the count is large where a value is near zero"
+    if "unsupported" in outcomes:
+        yield "  unsupported: no kernel for the case, so it was not tested" + ("" if listed else " (-v lists them)")
 
 
 def _cell(results: Sequence[CaseResult]) -> str:

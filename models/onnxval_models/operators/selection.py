@@ -88,7 +88,8 @@ def _top_k_cases() -> Iterator[tuple[str, Call]]:
     yield "signed-zeros", _top_k(floats([[-0.0, 0.0, -1, 0.0, -0.0]]), 3)
     yield "infinities", _top_k(floats([[1, -np.inf, np.inf, 0, -np.inf, np.inf]]), 5)
     yield "float16", _top_k(x.astype(np.float16), 5)
-    yield "int64-beyond-float-precision", _top_k(2**60 + ints([[3, 1, 4, 0, 5, 2]]), 3)
+    for name, base in {"float32": 2**40, "float64": 2**60}.items():
+        yield f"int64-beyond-{name}", _top_k(base + ints([[3, 1, 4, 0, 5, 2]]), 3)
 
 
 def _generate_top_k(rng: np.random.Generator) -> Call:
