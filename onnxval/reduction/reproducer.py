@@ -1,0 +1,57 @@
+"""The files of a reproducer."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from onnxval.load.data_sets import write_test_data_set
+from onnxval.load.model import Value
+from onnxval.providers.windows import describe
+from onnxval.reduction.folder import writing
+from onnxval.reduction.piece import Piece
+from onnxval.reduction.result import Reduction
+from onnxval.reduction.script import Evidence, Script
+
+
+def write_reproducer(reduction: Reduction, evidence: Evidence, script: Script) -> None:
+    specimen = evidence.specimen
+    manifest = {key: value for key, value in dataclasses.asdict(reduction).items() if key != "folder"}
+    with writing(reduction.folder, manifest) as folder:
+        _save(specimen.reference, evidence.expected, folder / "model.onnx")
+        if specimen.original is not None:
+            _save(specimen.piece, evidence.actual, folder / "twin.onnx")
+        write_test_data_set(folder / "test_data_set_0", specimen.reference.fed, evidence.expected)
+        np.savez(folder / "arrays.npz", allow_pickle=False, **script.arrays)
+        (folder / "reproduce.py").write_text(script.text, encoding="utf-8")
+        if evidence.kernel_file is not None:
+            (folder / "kernels").mkdir()
+            for file in _with_neighbours(evidence.kernel_file):
+                shutil.copyfile(file, folder / "kernels" / file.name)
+
+
+def _save(piece: Piece, outputs: Mapping[str, Value], path: Path) -> None:
+    """ONNX's checker wants a type and a rank for each output, which inference does not always find."""
+    model = piece.model
+    for info in model.graph.output:
+        if not info.type.tensor_type.HasField("shape") and info.name in outputs:
+            info.CopyFrom(describe(info.name, outputs[info.name], info))
+    onnx.save(model, path)
+
+
+def _with_neighbours(file: Path) -> list[Path]:
+    """A kernel file may import the files beside it."""
+    files = [file]
+    for source in files:
+        for node in ast.walk(ast.parse(source.read_bytes())):
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            modules += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            neighbours = (file.with_name(f"{module}.py") for module in modules)
+            files += [path for path in neighbours if path.is_file() and path not in files]
+    return files
