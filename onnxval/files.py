@@ -16,7 +16,10 @@ from onnxval.errors import InputError
 def atomic_path(destination: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path at which to create a file or folder. It becomes `destination` only if the block finishes."""
     target = Path(destination)
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise InputError(f"cannot write {target}: it is a device or a pipe, not a file")
     try:
+        target = target.resolve() if target.is_symlink() else target
         target.parent.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(prefix=".onnxval-", dir=target.parent))
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -15,7 +16,8 @@ from onnxval.views.text import plain
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = ("compare", "reduce", "record", "ops", "preprocess", "providers", "build", "demo")
-_CANNOT_RUN, _INTERRUPTED = 2, 130
+_CANNOT_RUN, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
+_ENDING_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 
 
 class _Commands(click.Group):
@@ -27,24 +29,33 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """Exit 1 means that results differ, so nothing else may end with it, not even a bug of our own."""
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # These end the command as Ctrl-C does, so that it cleans up. One that nohup has turned off stays off.
+        caught = [each for each in _ENDING_SIGNALS if signal.getsignal(each) == signal.SIG_DFL]
+        for each in caught:
+            signal.signal(each, signal.default_int_handler)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+        except (click.ClickException, click.exceptions.Exit):
             raise
         except KeyboardInterrupt:
             click.echo("onnxval: interrupted", err=True)
             ctx.exit(_INTERRUPTED)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            if isinstance(error, BrokenPipeError) or isinstance(error.__context__, BrokenPipeError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush would fail too
+                ctx.exit(_PIPE_CLOSED)
             if os.environ.get("ONNXVAL_DEBUG"):
                 sys.excepthook(type(error), error, error.__traceback__)
             click.echo(f"onnxval: {plain(_message(error))}", err=True)
             ctx.exit(_CANNOT_RUN)
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for each in caught:
+                signal.signal(each, signal.SIG_DFL)
 
 
-def _message(error: Exception) -> str:
+def _message(error: BaseException) -> str:
     if isinstance(error, OnnxvalError | OSError):
         return str(error)
     if isinstance(error, MemoryError) or "out of memory" in str(error):

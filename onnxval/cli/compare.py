@@ -9,6 +9,7 @@ import click
 
 from onnxval.cli import options
 from onnxval.files import write_text
+from onnxval.report import Report
 
 
 @click.command(cls=options.SeveralValues)
@@ -36,7 +37,14 @@ def compare(json_file: Path | None, html_file: Path | None, verbose: bool, **arg
     options.check_outputs([json_file, html_file], [arguments["model"], arguments["against"], arguments["inputs"]])
     with progress_bar() as progress:
         report = run(**arguments, picture=html_file is not None, progress=progress)
-    print_report(report, verbose=verbose)
+    try:
+        print_report(report, verbose=verbose)
+    finally:  # The files are written even if `head` has closed the pipe.
+        _write(report, json_file, html_file)
+    click.get_current_context().exit(report.exit_code)
+
+
+def _write(report: Report, json_file: Path | None, html_file: Path | None) -> None:
     if html_file is not None:
         from onnxval.views.html import render
 
@@ -45,4 +53,3 @@ def compare(json_file: Path | None, html_file: Path | None, verbose: bool, **arg
         for comparison in report.comparisons:
             comparison.picture = None
         write_text(json_file, report.to_json())
-    click.get_current_context().exit(report.exit_code)

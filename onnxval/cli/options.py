@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,16 +18,20 @@ _TAKE_SEVERAL = ("--input-shapes", "--val-range", "--atol", "--rtol")
 
 
 class SeveralValues(click.Command):
-    """Also accepts Polygraphy's `--atol a:1e-3 b:1e-2`, with several values after one flag."""
+    """Also accepts Polygraphy's `--atol a:1e-3 b:1e-2` and `--providers cpu cuda`: several values after one flag."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         spread: list[str] = []
         for argument in args:
-            follows_value = len(spread) > 1 and spread[-2] in _TAKE_SEVERAL and not argument.startswith("-")
-            is_value = argument.endswith("]") or argument[-1:].isdigit()
-            spread += (
-                [spread[-2], argument] if follows_value and is_value and not Path(argument).exists() else [argument]
-            )
+            flag = spread[-2] if len(spread) > 1 and not argument.startswith("-") else None
+            if flag is None or os.path.exists(argument):
+                spread.append(argument)
+            elif flag in _TAKE_SEVERAL and (argument.endswith("]") or argument[-1:].isdigit()):
+                spread += [flag, argument]
+            elif flag == "--providers" and re.fullmatch(r",?\w*([:,].*)?", argument):
+                spread[-1] += f",{argument}"
+            else:
+                spread.append(argument)
         return super().parse_args(ctx, spread)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,9 @@ def record(output: Path, **arguments: Any) -> None:
     from onnxval.comparison.record import record as run
     from onnxval.views.progress import progress_bar
 
-    options.check_outputs([output], [arguments["inputs"]])
+    options.check_outputs([output], [arguments["inputs"], arguments["kernels"]])
     with progress_bar() as progress:
         count = run(output=output, **arguments, progress=progress)
     click.echo(plain(f"{output}: {count} sample{'s' * (count != 1)}, {output.stat().st_size / 1e6:,.1f} MB"))
-    click.echo(plain(f"judge it with: onnxval compare {arguments['model']} --providers cpu,recorded:{output}"))
+    command = ["onnxval", "compare", arguments["model"], "--providers", f"cpu,recorded:{output}"]
+    click.echo(plain(f"judge it with: {shlex.join(command)}"))

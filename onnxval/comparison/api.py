@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onnxval.comparison.runners import Crew, Runner
-from onnxval.errors import InputError, ProviderError
+from onnxval.errors import InputError
 from onnxval.load.memory import window_bytes
 from onnxval.load.model import Model, ModelSource, load_model
 from onnxval.load.recording import open_recording
 from onnxval.load.samples import Inputs, open_samples
 from onnxval.load.tolerances import parse_tolerances
-from onnxval.providers import Provider, ProviderSpec, open_provider, parse_providers
+from onnxval.providers import ProviderSpec, open_provider, parse_providers
 from onnxval.providers.availability import DEFAULT_PROVIDERS
 from onnxval.providers.base import Kernels
 from onnxval.report import Report
@@ -83,20 +83,13 @@ def compare(
     report = Report(original.name, None if against is None else twin.name, exact=exact)
     with Crew() as crew:
 
-        def hire(spec: ProviderSpec) -> Provider:
-            return crew.hire(open_provider(spec, kernels, custom_op_libraries=custom_op_libraries, timeout=timeout))
+        def runner(spec: ProviderSpec, its_model: Model) -> Runner:
+            provider = open_provider(spec, kernels, custom_op_libraries=custom_op_libraries, timeout=timeout)
+            return Runner(crew.hire(provider), its_model, original, provider.label)
 
-        hired = [hire(spec) for spec in specs]
-        if providers is None:
-            hired = _those_that_work(hired, report, needs_triton=kernels is not None)
-        if len(hired) == 1 or (providers is None and against is not None):
-            if against is None and repeat == 1:
-                raise InputError(
-                    f"only {hired[0].label} works here, and a comparison needs two: see `onnxval providers`"
-                )
-            hired.insert(1, hire(hired[0].spec))
-        runners = [Runner(hired[0], original, original, hired[0].label)]
-        runners += [Runner(provider, twin, original, provider.label) for provider in hired[1:]]
+        if len(specs) == 1 or (providers is None and against is not None):
+            specs.insert(1, specs[0])
+        runners = [runner(specs[0], original), *(runner(spec, twin) for spec in specs[1:])]
         (progress or _ignore)("loading the model", 0, None)
         loading = crew.start(Runner.load, runners)
         # torch's threads would spin while they wait, which beside busy providers is many times slower.
@@ -106,6 +99,8 @@ def compare(
 
         for future in loading:
             future.result()
+        if providers is None:
+            runners = _those_that_work(runners, report, needs_triton=kernels is not None)
         _check_available(runners)
         report.providers = {runner.label: runner.info for runner in runners}
         options = SurveyOptions(
@@ -156,23 +151,23 @@ def _recorded_inputs(specs: list[ProviderSpec], original: Model, twin: Model) ->
     return None
 
 
-def _those_that_work(providers: list[Provider], report: Report, needs_triton: bool) -> list[Provider]:
-    working, errors = [], []
-    for provider in providers:
-        try:
-            provider.info()
-            working.append(provider)
-        except ProviderError as error:
-            if error.kind != "unavailable" or provider.label == "cpu" or (needs_triton and provider.label == "triton"):
-                raise
-            errors.append(provider.label)
-    if errors:
-        report.notes.append(f"left out, as it does not work here: {', '.join(errors)} (`onnxval providers` says why)")
+def _those_that_work(runners: list[Runner], report: Report, needs_triton: bool) -> list[Runner]:
+    optional = ("cuda",) if needs_triton else ("cuda", "triton")
+    missing = [runner for runner in runners if runner.label in optional and runner.is_unavailable]
+    working = [runner for runner in runners if runner not in missing]
+    if len(working) == 1 and not working[0].is_unavailable:
+        raise InputError(
+            "only cpu works here (`onnxval providers` says why), and a comparison needs two: "
+            "try --providers cpu:opt=none,cpu or cpu,reference"
+        )
+    if missing:
+        labels = ", ".join(runner.label for runner in missing)
+        report.notes.append(f"left out, as it does not work here: {labels} (`onnxval providers` says why)")
     return working
 
 
 def _check_available(runners: list[Runner]) -> None:
-    missing = [runner for runner in runners if runner.failure is not None and runner.failure.kind == "unavailable"]
+    missing = [runner for runner in runners if runner.is_unavailable]
     if missing and (missing[0] is runners[0] or len(missing) == len(runners) - 1):
         assert missing[0].failure is not None
         raise missing[0].failure

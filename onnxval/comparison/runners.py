@@ -41,6 +41,10 @@ class Runner:
         if not self.renames:
             raise InputError(f"{self.model.name} and {self.original.name} have no output in common")
 
+    @property
+    def is_unavailable(self) -> bool:
+        return self.failure is not None and self.failure.kind == "unavailable"
+
     def load(self) -> None:
         try:
             self.session = self.provider.load(self.model)
@@ -83,13 +87,16 @@ class Crew(ExitStack):
         super().__init__()
         self.providers: list[Provider] = []
         self._threads = ThreadPoolExecutor(max_workers=8)
+        self._started: list[Future[object]] = []
 
     def hire(self, provider: Provider) -> Provider:
         self.providers.append(self.enter_context(provider))
         return provider
 
     def start(self, action: Callable[[Runner], object], runners: Sequence[Runner]) -> list[Future[object]]:
-        return [self._threads.submit(action, runner) for runner in runners]
+        futures = [self._threads.submit(action, runner) for runner in runners]
+        self._started = [future for future in self._started if not future.done()] + futures
+        return futures
 
     def __enter__(self) -> Self:
         return self
@@ -97,7 +104,7 @@ class Crew(ExitStack):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool | None:
-        if error is not None:
+        if error is not None and not all(future.done() for future in self._started):
             for provider in self.providers:
                 provider.abort()
         self._threads.shutdown(cancel_futures=True)

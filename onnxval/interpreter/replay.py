@@ -26,6 +26,7 @@ def replay(
     inputs: Sequence[Value],
     captured: Mapping[str, Value] | None = None,
     functions: Iterable[ir.Function] = (),
+    libraries: Sequence[str] = (),
 ) -> list[Value]:
     """One value for each output of the node; ProviderError if ONNX Runtime cannot run it.
 
@@ -42,6 +43,8 @@ def replay(
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
+        for library in libraries:
+            options.register_custom_ops_library(library)
         model = _model_of(node, fed, stored, list(functions))
         session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
         if any(narrow in output.type for output in session.get_outputs() for narrow in _NARROW_OUTPUTS):

@@ -36,6 +36,8 @@ class Interpreter:
         self.layers = list(layers)
         # The nodes to send to ONNX Runtime's CPU provider, whatever the tables hold.
         self.on_cpu: set[str] = set()
+        # Custom operator libraries for ONNX Runtime.
+        self.libraries: Sequence[str] = ()
         self.ran_on: dict[str, str] = {}
         self.layer_calls: Counter[tuple[str, str]] = Counter()
         self._weights: dict[ir.Value, Any] = {}
@@ -124,7 +126,7 @@ class Interpreter:
         outer = [value for graph in subgraphs(node) for value in captures(graph)]
         captured = {value.name or "": to_numpy(self._value(value, scope)) for value in outer}
         try:
-            return to_torch(replay(node, to_numpy(inputs), captured), self.device)
+            return to_torch(replay(node, to_numpy(inputs), captured, libraries=self.libraries), self.device)
         except ProviderError as error:
             raise ProviderError(f"no kernel covers {node.op_type} here, and {error}", error.kind, name) from error
 

@@ -1,4 +1,4 @@
-"""Limits on the size of inputs. Each is checked from a header or a shape, before memory is spent."""
+"""Limits on the size of models and inputs. Each is checked from a header or a shape, before memory is spent."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from onnxval.errors import InputError
 
 MAX_INPUT_BYTES = 4 * 2**30
 MAX_IMAGE_PIXELS = 170 * 10**6
+MAX_NESTING = 24
+MAX_INLINED_NODES = 10**6
 
 
 def check_size(label: object, size: int) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 
+from onnxval.errors import InputError
 from onnxval.providers.base import Kernels, Provider, ProviderSettings, Session, Tap
 from onnxval.providers.local import local_provider
 from onnxval.providers.remote import RemoteProvider
@@ -20,6 +22,8 @@ def open_provider(
     timeout: float | None = None,
 ) -> Provider:
     """A context manager. The provider runs in a worker, unless it is a recording or its kernels are functions."""
+    if timeout is not None and not 0 < timeout < threading.TIMEOUT_MAX:
+        raise InputError(f"--timeout {timeout} is not a number of seconds above 0")
     parsed = parse_provider(spec) if isinstance(spec, str) else spec
     settings = ProviderSettings(kernels, tuple(map(str, custom_op_libraries)), timeout)
     if parsed.name == "recorded" or (parsed.name == "triton" and isinstance(kernels, Mapping)):

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,16 @@ from onnxval.providers import wire
 
 _MOST_IDLE = 6
 _PIPE_BYTES = 1 << 20
+_READ_AT_START = ("CUDA_", "NVIDIA_", "ORT_", "TRITON_", "PYTHONPATH")
 
 
 class Worker:
     def __init__(self, key: Hashable):
         self.key = key
         self.scratch = Path(tempfile.mkdtemp(prefix="onnxval-"))
+        # The files of user code that it has loaded, and so would not read again.
+        self.loaded_files: list[str] = []
+        self._started = time.time()
         self._timed_out = False
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "onnxval.providers.worker", str(self.scratch)],
@@ -33,12 +38,20 @@ class Worker:
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             pipesize=_PIPE_BYTES,
+            start_new_session=True,  # Ctrl-C is for this process, which then stops its workers.
         )
         _living.add(self)
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    @property
+    def reusable(self) -> bool:
+        try:
+            return self.alive and all(os.stat(file).st_ctime < self._started for file in self.loaded_files)
+        except OSError:
+            return False
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         assert self._process.stdin is not None and self._process.stdout is not None
@@ -66,6 +79,7 @@ class Worker:
         raise ProviderError(reply["error"], reply["kind"], reply["node"])
 
     def stop(self) -> None:
+        """Safe from any thread: a call in progress ends with an error."""
         self._process.kill()
         self._process.wait()
         for pipe in (self._process.stdin, self._process.stdout):
@@ -98,11 +112,14 @@ _lock = threading.Lock()
 
 def acquire(key: Hashable) -> Worker:
     """An idle worker that was used with the same key, or a new one: importing ORT or torch takes seconds."""
+    key = (key, sorted(item for item in os.environ.items() if item[0].startswith(_READ_AT_START)))
     with _lock:
-        worker = next((worker for worker in _idle if worker.key == key and worker.alive), None)
-        if worker is not None:
+        for worker in [worker for worker in reversed(_idle) if worker.key == key]:
             _idle.remove(worker)
-    return worker or Worker(key)
+            if worker.reusable:
+                return worker
+            worker.stop()
+    return Worker(key)
 
 
 def release(worker: Worker) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from onnxval.errors import ProviderError
-from onnxval.load.model import Model, Value, stored_tensors
+from onnxval.load.model import Model, Value
+from onnxval.load.model_file import serialise
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session, Tap
 from onnxval.providers.outline import outline, tensor_sizes, tensor_types
 from onnxval.providers.spec import ProviderSpec
@@ -34,9 +34,8 @@ class ReferenceSession(Session):
     def __init__(self, model: Model, on_node: Callable[[str], None]):
         self._on_node = on_node
         self._outline = outline(model)
-        self._proto = ir.to_proto(model.onnx)
-        if model.path is not None and any(isinstance(t, ir.ExternalTensor) for t in stored_tensors(model.onnx)):
-            onnx.load_external_data_for_model(self._proto, str(model.path.absolute().parent))
+        self._proto = serialise(model.onnx)
+        onnx.load_external_data_for_model(self._proto, str(model.data_folder))
         self._whole = evaluator(self._proto)
         self._windows = Windows(self._proto, list(self._proto.graph.node), evaluator)
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import tempfile
+import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,8 +24,12 @@ class RemoteProvider(Provider):
         super().__init__(spec, settings)
         kernels = settings.kernels if spec.name == "triton" else None
         self._kernels = os.fspath(kernels) if isinstance(kernels, str | os.PathLike) else None
-        self._key = (spec.name, self._kernels and _version_of(self._kernels))
+        self._libraries = [_existing(path, "custom operator library") for path in settings.custom_op_libraries]
+        self._key = (spec.name, self._kernels and _existing(self._kernels, "kernels file"), self._libraries)
         self._info: dict[str, str] | None = None
+        self._sessions: weakref.WeakSet[RemoteSession] = weakref.WeakSet()
+        self._ended = False
+        self._lock = threading.Lock()
         # Started now, so that it imports its libraries while the caller reads the model.
         self._worker = process.acquire(self._key)
 
@@ -31,20 +38,32 @@ class RemoteProvider(Provider):
         return dict(self._info or {})
 
     def load(self, model: Model, spec: ProviderSpec | None = None) -> Session:
-        return RemoteSession(self, model, spec or self.spec)
+        session = RemoteSession(self, model, spec or self.spec)
+        self._sessions.add(session)
+        return session
 
     def passes(self) -> list[str]:
         return list(self.worker().call("passes"))
 
     def worker(self) -> process.Worker:
-        if not self._worker.alive:
-            self._worker.stop()
-            self._worker, self._info = process.acquire(self._key), None
+        with self._lock:
+            if self._ended:
+                raise ProviderError(f"{self.label} has been closed", provider=self.label)
+            if not self._worker.alive:
+                self._worker.stop()
+                self._worker, self._info = process.acquire(self._key), None
         if self._info is None:
-            libraries = self.settings.custom_op_libraries
             with self.named_errors(self.spec):
-                self._info = self._worker.call("open", self.label, self._kernels, libraries, os.getcwd())
+                self._info = self._open()
         return self._worker
+
+    def _open(self) -> dict[str, str]:
+        """The timeout is for the user's code, not for importing ORT or torch."""
+        info = self._worker.call("open", self.label, None, self._libraries, os.getcwd())
+        if self._kernels is not None:
+            arguments = (self.label, self._kernels, self._libraries, os.getcwd())
+            self._worker.call("open", *arguments, timeout=self.settings.timeout)
+        return dict(info)
 
     @contextlib.contextmanager
     def named_errors(self, spec: ProviderSpec) -> Iterator[None]:
@@ -56,14 +75,25 @@ class RemoteProvider(Provider):
             raise ProviderError(f"{spec}: {error}", error.kind, error.node, str(spec)) from None
 
     def close(self) -> None:
-        if self._worker.alive and self._info is not None:
-            with contextlib.suppress(ProviderError):
+        if self._ended:
+            return
+        self._ended = True
+        try:
+            for session in list(self._sessions):
+                session.close()
+            if self._info is not None:
                 self._worker.call("reset")
-        if self._worker.alive:
+            self._worker.loaded_files = self._libraries + (self._worker.call("module_files") if self._kernels else [])
+        except ProviderError:
+            self._worker.stop()
+        else:
             process.release(self._worker)
 
     def abort(self) -> None:
-        self._worker.stop()
+        with self._lock:
+            if not self._ended:
+                self._ended = True
+                self._worker.stop()
 
 
 class RemoteSession(Session):
@@ -71,20 +101,28 @@ class RemoteSession(Session):
         self._provider, self._model, self._spec = provider, model, spec
         self._worker: process.Worker | None = None
         self._handle = -1
-        self._copy: tempfile.TemporaryDirectory[str] | None = None
-        with provider.named_errors(spec):
-            self._connect()
+        self._copy: str | None = None
+        try:
+            with provider.named_errors(spec):
+                self._connect()
+        except BaseException:
+            self.close()
+            raise
 
     def _connect(self) -> process.Worker:
         worker = self._provider.worker()
         if worker is not self._worker:
-            path = self._model.path
-            if path is None:
-                self._copy = tempfile.TemporaryDirectory(dir=worker.scratch, ignore_cleanup_errors=True)
-                path = save_model(self._model.onnx, Path(self._copy.name, "model.onnx"))
+            path = self._model.path or self._save_copy(worker.scratch)
             self._handle = worker.call("load", str(path), str(self._spec), timeout=self._provider.settings.timeout)
             self._worker = worker
         return worker
+
+    def _save_copy(self, scratch: Path) -> Path:
+        try:
+            self._copy = tempfile.mkdtemp(dir=scratch)
+            return save_model(self._model.onnx, Path(self._copy, "model.onnx"))
+        except OSError as error:
+            raise InputError(f"cannot write the model to {scratch}: {error.strerror} (TMPDIR moves it)") from error
 
     def _call(self, method: str, *arguments: Any) -> Any:
         with self._provider.named_errors(self._spec):
@@ -116,11 +154,10 @@ class RemoteSession(Session):
                 self._worker.call("unload", self._handle)
         self._worker = None
         if self._copy is not None:
-            self._copy.cleanup()
+            shutil.rmtree(self._copy, ignore_errors=True)
 
 
-def _version_of(path: str) -> tuple[str, bytes]:
-    try:
-        return os.path.abspath(path), Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read the kernels file {path}: {error.strerror}") from error
+def _existing(path: str, what: str) -> str:
+    if not os.path.isfile(path):
+        raise InputError(f"cannot read the {what} {path}: there is no such file")
+    return os.path.abspath(path)

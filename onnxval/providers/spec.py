@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote
 
-from onnxval.errors import InputError
+from onnxval.errors import InputError, ProviderError
 
 OPT_LEVELS = ("none", "basic", "extended", "all")
 _OWN_PROVIDERS = ("triton", "reference", "recorded")
+_NICKNAMES = {"gpu": "cuda", "trt": "tensorrt", "ort": "cpu", "onnxrt": "cpu", "directml": "dml"}
 _SWITCH = {"on": "on", "1": "on", "true": "on", "off": "off", "0": "off", "false": "off"}
 _CHOICES = {"opt": OPT_LEVELS, "tf32": ("on", "off"), "kernels": ("default", "all")}
 _KNOWN_OPTIONS = {"triton": ("kernels", "cpu"), "reference": (), "cpu": ("opt", "disable", "threads")}
@@ -88,7 +90,24 @@ def parse_provider(text: str) -> ProviderSpec:
         if not rest.strip():
             raise InputError("a recording needs its path: recorded:PATH")
         return ProviderSpec(name, {"path": rest.strip()})
+    if name not in (*_OWN_PROVIDERS, "cpu", "cuda"):
+        execution_provider(name)
     return ProviderSpec(name, dict(_parse_option(name, part) for part in rest.split(":") if part.strip()))
+
+
+def execution_provider(name: str) -> str:
+    """ORT's name for a provider, whether or not this build has it."""
+    try:
+        import onnxruntime as ort
+    except ImportError as error:
+        remedy = "pip install onnxruntime (or onnxruntime-gpu)"
+        raise ProviderError(f"ONNX Runtime cannot be imported ({error}): {remedy}", "unavailable") from error
+    known = {full.lower().removesuffix("executionprovider"): full for full in ort.get_all_providers()}
+    if name not in known:
+        close = _NICKNAMES.get(name) or "".join(difflib.get_close_matches(name, [*known, *_OWN_PROVIDERS], n=1))
+        hint = f"did you mean {close}? " if close else ""
+        raise InputError(f"unknown provider {name!r}: {hint}`onnxval providers` lists those that work here")
+    return str(known[name])
 
 
 def _parse_option(provider: str, text: str) -> tuple[str, str]:

@@ -33,6 +33,11 @@ class TritonProvider(Provider):
             # Triton reads this when a kernel is defined, so before any kernel file is imported.
             os.environ["TRITON_INTERPRET"] = "1"
         self._compiled = os.environ.get("TRITON_INTERPRET") != "1"
+        try:
+            from onnxval.interpreter.triton_table import triton_operators
+        except ImportError as error:
+            raise ProviderError(f"Triton cannot be imported ({error}): reinstall it", "unavailable") from error
+        self._operators = triton_operators
         kernels = settings.kernels
         self._user = table_of(kernels) if isinstance(kernels, Mapping) else load_kernels(kernels) if kernels else None
 
@@ -45,15 +50,14 @@ class TritonProvider(Provider):
         }
 
     def load(self, model: Model, spec: ProviderSpec | None = None) -> Session:
-        from onnxval.interpreter.triton_table import triton_operators
-
         spec = spec or self.spec
         all_kernels = self._compiled or spec.options.get("kernels") == "all"
-        layers = [("triton", triton_operators(all_kernels)), ("torch", OPERATORS)]
+        layers = [("triton", self._operators(all_kernels)), ("torch", OPERATORS)]
         if self._user is not None:
             layers.insert(0, (USER, self._user))
         interpreter = Interpreter(model, "cuda" if self._compiled else "cpu", layers)
         interpreter.on_cpu.update(spec.cpu_nodes)
+        interpreter.libraries = self.settings.custom_op_libraries
         return TritonSession(interpreter, self._user, self._on_node)
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import os
 import shutil
-import signal
 import sys
 import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -37,6 +38,8 @@ class Server:
     def open(self, spec: str, kernels: str | None, libraries: list[str], folder: str) -> dict[str, str]:
         self.reset()
         os.chdir(folder)
+        # Cached bytecode misses an edit made within the same second, and would litter the user's folder.
+        sys.dont_write_bytecode |= kernels is not None
         settings = ProviderSettings(kernels, tuple(libraries))
         self._provider = local_provider(parse_provider(spec), settings, self._on_node)
         return self._provider.info()
@@ -48,6 +51,10 @@ class Server:
     def reset(self) -> None:
         for handle in list(self._sessions):
             self.unload(handle)
+
+    def module_files(self) -> list[str]:
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        return [file for file in files if isinstance(file, str) and os.path.isabs(file) and os.path.exists(file)]
 
     def load(self, path: str, spec: str) -> int:
         assert self._provider is not None
@@ -95,9 +102,17 @@ def _describe(error: Exception) -> dict[str, Any]:
     return {"error": message, "kind": kind, "node": getattr(error, "node", None)}
 
 
+def _end_with_parent(parent: int, scratch: str) -> None:
+    """A hung worker would never notice that its pipe has closed."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
+
+
 def serve(scratch: str) -> None:
-    # The parent handles Ctrl-C. Whatever a kernel prints must stay out of the replies.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, args=(os.getppid(), scratch), daemon=True).start()
+    # Whatever a kernel prints must stay out of the replies.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
-import importlib.util
 import subprocess
 from collections.abc import Callable
 
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.model import Model
 from onnxval.providers.base import Provider, ProviderSettings, Session
-from onnxval.providers.spec import ProviderSpec
+from onnxval.providers.spec import ProviderSpec, execution_provider
 
 _GPU_REMEDY = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
@@ -19,10 +17,6 @@ _GPU_REMEDY = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnx
 class OrtProvider(Provider):
     def __init__(self, spec: ProviderSpec, settings: ProviderSettings, on_node: Callable[[str], None]):
         super().__init__(spec, settings)
-        if importlib.util.find_spec("onnxruntime") is None:
-            raise ProviderError(
-                "ONNX Runtime is not installed: pip install onnxruntime (or onnxruntime-gpu)", "unavailable"
-            )
         self._on_node = on_node
         self._execution_provider = _find(spec.name)
         self._probe()
@@ -77,25 +71,17 @@ class OrtProvider(Provider):
 
 
 def _find(name: str) -> str:
+    full = execution_provider(name)
     import onnxruntime as ort
 
-    known = {full.lower().removesuffix("executionprovider"): full for full in ort.get_all_providers()}
-    if name not in known:
-        close = difflib.get_close_matches(name, [*known, "triton", "reference"], n=1)
-        hint = f"did you mean {close[0]}? " if close else ""
-        raise InputError(f"unknown provider {name!r}: {hint}`onnxval providers` lists those that work here")
-    if known[name] not in ort.get_available_providers():
-        remedy = "install a build of ONNX Runtime that has it"
-        if name in ("cuda", "tensorrt"):
-            remedy = (
-                _GPU_REMEDY
-                if _gpu_name("0")
-                else f"no NVIDIA GPU was found either; on a machine with one, {_GPU_REMEDY}"
-            )
-        raise ProviderError(
-            f"this ONNX Runtime {ort.__version__} is built without {known[name]}: {remedy}", "unavailable"
+    if full in ort.get_available_providers():
+        return full
+    remedy = "install a build of ONNX Runtime that has it"
+    if name in ("cuda", "tensorrt"):
+        remedy = (
+            _GPU_REMEDY if _gpu_name("0") else f"no NVIDIA GPU was found either; on a machine with one, {_GPU_REMEDY}"
         )
-    return str(known[name])
+    raise ProviderError(f"this ONNX Runtime {ort.__version__} is built without {full}: {remedy}", "unavailable")
 
 
 @functools.cache

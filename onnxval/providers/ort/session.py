@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import onnx
-import onnx_ir as ir
 
 from onnxval.errors import ProviderError
 from onnxval.load.model import Model, Value, load_model
+from onnxval.load.model_file import serialise
 from onnxval.providers.base import Arrays, Session, Tap
 from onnxval.providers.ort import sessions
 from onnxval.providers.ort.deployed import DeployedGraph
@@ -29,18 +29,14 @@ class OrtSession(Session):
         libraries: Sequence[str],
         on_node: Callable[[str], None],
     ):
-        assert model.path is not None
-        self._path, self._rewritten = model.path.absolute(), model.rewritten
-        self._spec, self._execution_provider, self._libraries, self._on_node = (
-            spec,
-            execution_provider,
-            libraries,
-            on_node,
-        )
+        assert model.path is not None and model.data_folder is not None
+        self._path, self._folder, self._rewritten = model.path.absolute(), model.data_folder, model.rewritten
+        self._spec, self._execution_provider = spec, execution_provider
+        self._libraries, self._on_node = libraries, on_node
         self._outline = outline(model)
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._tapped: tuple[DeployedGraph, Windows, list[str]] | None = None
-        config = {"session.record_ep_graph_assignment_info": "1", sessions.EXTERNAL_DATA_FOLDER: str(self._path.parent)}
+        config = {"session.record_ep_graph_assignment_info": "1", sessions.EXTERNAL_DATA_FOLDER: str(self._folder)}
         options = sessions.session_options(spec, libraries, config)
         self._session = sessions.create(self._source(model), options, spec, execution_provider)
         self._session._model_bytes = None  # Kept only for a fall-back, which is off.
@@ -55,7 +51,7 @@ class OrtSession(Session):
         """The file itself, unless its nodes had to be named for ORT's answers to refer to them."""
         if not self._rewritten:
             return str(self._path)
-        return bytes(ir.to_proto((model or load_model(self._path)).onnx).SerializeToString())
+        return bytes(serialise((model or load_model(self._path)).onnx).SerializeToString())
 
     def run(self, inputs: Arrays) -> dict[str, Value]:
         return sessions.run(self._session, inputs)
@@ -87,7 +83,7 @@ class OrtSession(Session):
         try:
             model, folder = self._save_deployed()
         except ProviderError as error:
-            model, folder = ir.to_proto(load_model(self._path).onnx), self._path.parent
+            model, folder = serialise(load_model(self._path).onnx), self._folder
             notes.append(f"ONNX Runtime could not save its optimized graph, so the original was tapped ({error})")
         deployed = DeployedGraph(model, self._outline, types)
         spec = self._spec.with_options({"opt": "none"})
@@ -104,7 +100,7 @@ class OrtSession(Session):
     def _save_deployed(self) -> tuple[onnx.ModelProto, Path]:
         path = Path(self._scratch.name, "deployed.onnx")
         config = {
-            sessions.EXTERNAL_DATA_FOLDER: str(self._path.parent),
+            sessions.EXTERNAL_DATA_FOLDER: str(self._folder),
             "session.optimized_model_external_initializers_file_name": "deployed.data",
             "session.optimized_model_external_initializers_min_size_in_bytes": "1024",
             "session.disable_prepacking": "1",

@@ -68,23 +68,33 @@ def run(session: Any, inputs: Arrays) -> dict[str, Value]:
     accepted = {info.name for info in [*session.get_inputs(), *session.get_overridable_initializers()]}
     feeds = {name: value for name, value in inputs.items() if name in accepted}
     outputs = session.get_outputs()
+    # `run` returns only NumPy's own types, and `run_with_ort_values` only tensors.
+    narrow = [info.name for info in outputs if _is_narrow(info.type)]
+    raw = narrow and [info.name for info in outputs if info.type.startswith("tensor")]
+    plain = [info.name for info in outputs if info.name not in raw]
+    results = {}
     with explained_errors():
-        if any(narrow in info.type for info in [*session.get_inputs(), *outputs] for narrow in _NARROW_TYPES):
-            # `run` knows only NumPy's own types.
-            buffers = {name: _packed(value) for name, value in feeds.items()}
-            wrapped = {name: _to_ort(feeds[name], buffer) for name, buffer in buffers.items()}
-            results = [_from_ort(result) for result in session.run_with_ort_values(None, wrapped)]
-        else:
-            results = session.run(None, feeds)
-    return {info.name: result for info, result in zip(outputs, results, strict=True)}
+        if raw:
+            wrapped = {name: _to_ort(value) for name, value in feeds.items()}
+            results.update(zip(raw, map(_from_ort, session.run_with_ort_values(raw, wrapped)), strict=True))
+        if plain:
+            narrow = [info.name for info in session.get_inputs() if _is_narrow(info.type)]
+            feeds |= {name: _to_ort(feeds[name]) for name in narrow}
+            results.update(zip(plain, session.run(plain, feeds), strict=True))
+    return {info.name: results[info.name] for info in outputs}
 
 
-def _packed(value: np.ndarray) -> np.ndarray:
-    """The bytes as ORT wants them, which for 4-bit types is two elements to a byte."""
-    return np.frombuffer(onnx.numpy_helper.from_array(value).raw_data, np.uint8)
+def _is_narrow(declared_type: str) -> bool:
+    return any(narrow in declared_type for narrow in _NARROW_TYPES)
 
 
-def _to_ort(value: np.ndarray, content: np.ndarray) -> Any:
+def _to_ort(value: Value) -> Any:
+    if not isinstance(value, np.ndarray) or value.dtype == object:
+        raise TypeError(
+            "ONNX Runtime's Python API cannot take strings or sequences and return bfloat16, float8 or int4"
+        )
+    # The bytes as ORT wants them, which for 4-bit types is two elements to a byte.
+    content = np.frombuffer(onnx.numpy_helper.from_array(value).raw_data, np.uint8)
     result = ort.OrtValue.ortvalue_from_shape_and_type(
         list(value.shape), onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
     )
