@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from onnxval.environment import quiet_onnxruntime
 from onnxval.errors import InputError, OnnxvalError, ProviderError
 from onnxval.report import Report
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from onnxval.reduction.api import reduce
 
 __all__ = ["InputError", "OnnxvalError", "ProviderError", "Report", "compare", "kernel", "record", "reduce", "testing"]
+
+quiet_onnxruntime()
 
 # Imported on first use, so that `--help` and the workers start quickly.
 _HOMES = {

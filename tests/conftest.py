@@ -2,7 +2,12 @@ import functools
 import os
 
 import pytest
-import torch
+
+from onnxval.environment import tune_torch
+
+tune_torch()
+
+import torch  # noqa: E402
 
 # Triton reads this when a kernel is defined, so before any test module is imported.
 if not torch.cuda.is_available():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from onnxval.comparison.runners import Crew, Runner
 from onnxval.comparison.verdict import failed_comparison, inspect_sample
 from onnxval.detections import choose_reader
 from onnxval.explain.trial import Trial
+from onnxval.judge.findings import Findings
 from onnxval.judge.gate import Gate, Results
 from onnxval.judge.trace import CANDIDATE, REFERENCE, Subject
 from onnxval.judge.walk import WalkSettings
@@ -147,12 +149,11 @@ def _conclude(
     if reference.session is None or candidate.session is None:
         assert failure is not None
         return failed_comparison(reference.label, candidate.label, failure)
-    inspected = {}
+    inspected: dict[_Kept, Comparison] = {}
     for kept in tally.chosen(options.inspect):
         trial = _trial(reference, candidate, kept, gate, options)
-        inspected[kept] = inspect_sample(
-            trial, kept.results, failure if kept.results is None else None, options.repeat, options.explain
-        )
+        worth_explaining = functools.partial(_could_be_shown, kept, inspected) if options.explain else lambda _: False
+        inspected[kept] = inspect_sample(trial, kept.results, failure, options.repeat, worth_explaining)
     verdict = worst_verdict(comparison.verdict for comparison in inspected.values())
     shown, comparison = next(pair for pair in inspected.items() if pair[1].verdict == verdict)
     comparison.failure = comparison.failure or next((each.failure for each in inspected.values() if each.failure), None)
@@ -176,6 +177,16 @@ def _conclude(
     if options.picture:
         comparison.picture = picture(shown.sample.arrays, source.recipe)
     return comparison
+
+
+def _could_be_shown(kept: _Kept, earlier: dict[_Kept, Comparison], findings: Findings) -> bool:
+    """Experiments take several more runs, so a sample gets them only if it may be worse than those before it."""
+    verdicts = {comparison.verdict for comparison in earlier.values()}
+    if findings.faults:
+        return "fault" not in verdicts
+    if kept.results is not None and kept.results.changed:
+        return not verdicts & {"fault", "flip"}
+    return not verdicts or (any(findings.tf32) and verdicts <= {"identical", "rounding"})
 
 
 def _trial(reference: Runner, candidate: Runner, kept: _Kept, gate: Gate, options: SurveyOptions) -> Trial:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from onnxval.comparison import wording
 from onnxval.errors import ProviderError
@@ -27,7 +28,11 @@ def failed_comparison(reference: str, candidate: str, error: ProviderError) -> C
 
 
 def inspect_sample(
-    trial: Trial, results: Results | None, error: ProviderError | None, repeat: int, explain: bool
+    trial: Trial,
+    results: Results | None,
+    error: ProviderError | None,
+    repeat: int,
+    worth_explaining: Callable[[Findings], bool],
 ) -> Comparison:
     """`results` is None where a provider failed on this sample, with `error`."""
     trial.announce("comparing nodes")
@@ -35,6 +40,7 @@ def inspect_sample(
         assert error is not None
         return _after_failure(trial, error)
     findings = trial.walk(find_non_finite=any(map(has_non_finite, trial.outputs.values())))
+    explain = worth_explaining(findings)
     diagnosis = diagnose(trial, findings, repeat) if explain else Diagnosis(findings)
     findings = diagnosis.findings
     comparison = Comparison(trial.reference.label, trial.candidate.label, "rounding", outputs=results.differences)
@@ -155,7 +161,7 @@ def _set_fault(comparison: Comparison, trial: Trial, diagnosis: Diagnosis) -> No
     )
     if first.undefined:
         comparison.first_divergent.undefined = first.undefined
-        comparison.notes.append(f"the ONNX specification leaves this case undefined: {first.undefined}")
+        comparison.notes.append(first.undefined)
 
 
 def _set_change(comparison: Comparison, trial: Trial, diagnosis: Diagnosis, chains: Chains, results: Results) -> None:
@@ -258,8 +264,11 @@ def _fill(comparison: Comparison, trial: Trial, findings: Findings) -> None:
     comparison.flips, comparison.near_flips = findings.flips, findings.near_flips
     comparison.contributors = largest_contributors(findings, None, _MOST_CONTRIBUTORS)
     comparison.not_inspected = list(dict.fromkeys(comparison.not_inspected + findings.not_inspected))
-    for role, name in findings.non_finite.items():
-        findings.notes.append(f"on {trial.subjects[role].label}, the first node to make a NaN or infinity is {name}")
+    for name in findings.non_finite.values():
+        sides = " and ".join(
+            trial.subjects[role].label for role in sorted(findings.non_finite) if findings.non_finite[role] == name
+        )
+        findings.notes.append(f"on {sides}, the first node to make a NaN or infinity is {name}")
     comparison.notes = list(dict.fromkeys(comparison.notes + findings.notes))
     comparison.heat_map = findings.heat_map
     if comparison.heat_map is None and comparison.outputs and comparison.verdict != "identical":

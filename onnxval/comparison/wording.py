@@ -79,7 +79,9 @@ def _of_change(results: Results) -> str:
 def _of_agreement(results: Results) -> str:
     report = results.outcome.report if results.outcome else None
     if report is not None and report.unit == "detection":
-        matched = {0: "no detections on either side", 1: "the detection matches", 2: "both detections match"}.get(report.matched)
+        matched = {0: "no detections on either side", 1: "the detection matches", 2: "both detections match"}.get(
+            report.matched
+        )
         return (matched or f"all {report.matched:,} detections match") + (
             ", in another order" if report.reordered else ""
         )

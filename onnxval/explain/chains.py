@@ -34,7 +34,10 @@ def largest_contributors(findings: Findings, among: set[str] | None, count: int)
     nodes = [
         node
         for name, node in findings.nodes.items()
-        if node.added_error and node.status != "flip" and name not in skipped and (among is None or findings.outer.get(name, name) in among)
+        if node.added_error
+        and node.status != "flip"
+        and name not in skipped
+        and (among is None or findings.outer.get(name, name) in among)
     ]
     return [node.name for node in sorted(nodes, key=lambda node: -node.added_error)[:count]]
 
@@ -55,6 +58,10 @@ class Chains:
                 self._realign()
             except ProviderError as error:
                 findings.notes.append(f"rows could not be realigned after the first flip: {error}")
+        if findings.decisions and self._aligned is None:
+            # Between rows that are out of step, the difference is no measure of noise.
+            later = descendants(self._graph, {decision.outer for decision in findings.decisions})
+            findings.near_flips = [flip for flip in findings.near_flips if self._outer(flip.node) not in later]
 
     def explain(self, results: Results) -> Decider | None:
         """Give each changed detection its chain. Returns the first decision that changed anything."""

@@ -38,7 +38,9 @@ def to_torch(value: Value, device: Device = "cpu") -> Any:
         array = array.copy()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        tensor = torch.from_numpy(array.view(f"i{array.itemsize}") if array.dtype in _AS_BITS else array)
+        tensor = torch.from_numpy(
+            array.view(f"i{array.itemsize}") if array.dtype in _AS_BITS else array.view(array.dtype.name)
+        )
     return tensor.view(TORCH_TYPES[array.dtype]).to(device)
 
 

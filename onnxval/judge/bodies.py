@@ -67,6 +67,16 @@ def unroll(step: Step, subject: Subject, sessions: ExitStack) -> Unrolled:
     return result
 
 
+def paired_runs(reference: Unrolled | None, candidate: Unrolled) -> list[tuple[Subject | None, Subject]]:
+    """Runs of one subgraph in one iteration go together. A branch that only one side took is judged by itself."""
+    unpaired = dict(enumerate(reference.runs if reference else []))
+    pairs = []
+    for index, (branch, body) in enumerate(candidate.runs):
+        same_branch = index in unpaired and unpaired[index][0] == branch
+        pairs.append((unpaired.pop(index)[1] if same_branch else None, body))
+    return [*pairs, *((None, body) for _, body in unpaired.values())]
+
+
 def _standalone(graph: ir.Graph, parent: Model, fed: dict[str, Value], weights: dict[str, Value]) -> Model:
     declared = {value.name: ir.serde.serialize_value(value) for value in [*graph.inputs, *captures(graph)]}
     inputs = [describe(name, value, declared.get(name)) for name, value in fed.items()]

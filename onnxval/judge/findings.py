@@ -125,7 +125,7 @@ def describe_wrong(own: OwnError) -> str:
     count = f"{own.outside:,} of {difference.elements:,} elements of {difference.tensor}"
     if difference.worst_index is None or difference.actual is None or difference.expected is None:
         return f"{count} differ from the oracle's"
-    allowed = f"±{own.allowance:.2g} allowed" if own.allowance else "no error allowed"
+    allowed = f"±{own.allowance:.2g} allowed" if own.allowance > 0 else "no error allowed"
     return (
         f"{count} {'is' if own.outside == 1 else 'are'} wrong; at {difference.worst_index}, "
         f"{difference.actual:.9g} on {own.provider} should be {difference.expected:.9g} ({allowed})"

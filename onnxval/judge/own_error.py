@@ -19,10 +19,11 @@ from onnxval.load.model import Value, subgraphs
 from onnxval.report import OwnError
 
 PLAIN = Arithmetic()
-_PRODUCTS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum"}
+PRODUCTS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum"}
 # ORT's largest fusion, attention, has five products. Through many more, an allowance would admit anything.
 _MOST_PRODUCTS = 8
 _LARGEST_REGION = 400
+_ROUTINE = ("DequantizeLinear", "Cast", "Identity", "Shape", "Gather", "Unsqueeze", "Concat", "Reshape", "Transpose")
 
 
 @dataclass
@@ -45,11 +46,16 @@ def is_quantized(node: ir.Node) -> bool:
     )
 
 
+def main_node(region: list[ir.Node]) -> ir.Node:
+    """The node by which a fused region is known: its first that does more than convert or move data."""
+    return next((node for node in region if node.op_type not in _ROUTINE), region[-1])
+
+
 def judge(step: Step, subject: Subject, ran_on: str | None) -> Judgement:
     """Try the graph's own arithmetic first, then each reduced one that this provider is known to use here."""
     region = step.region(_LARGEST_REGION)
     nodes = [member.node for member in region if not member.constant or member is step]
-    if len(region) > _LARGEST_REGION or sum(node.op_type in _PRODUCTS for node in nodes) > _MOST_PRODUCTS:
+    if len(region) > _LARGEST_REGION or sum(node.op_type in PRODUCTS for node in nodes) > _MOST_PRODUCTS:
         return Judgement([step.node], note="too few of the tensors before it were exposed")
     try:
         own = _check(step, region, PLAIN, subject.label)
@@ -92,15 +98,6 @@ def slot_value(slot: Slot | None, device: str) -> Value:
     if slot is None:
         return None
     return to_numpy(slot.known(device)) if slot.source is None else _in_own_type(slot_estimate(slot, device))
-
-
-def output_values(step: Step) -> list[Value]:
-    return [
-        to_numpy(step.observed[index])
-        if index in step.observed
-        else value.name and _in_own_type(estimates_of(step)[index])
-        for index, value in enumerate(step.node.outputs)
-    ]
 
 
 def _in_own_type(estimate: Estimate) -> Value:

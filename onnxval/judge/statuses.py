@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxval.judge.findings import Findings
 from onnxval.judge.own_error import Judgement
-from onnxval.load.model import reads
+from onnxval.load.lineage import producers
 from onnxval.report import NodeReport, Status
 
 
@@ -17,17 +17,17 @@ from onnxval.report import NodeReport, Status
 class NodeFacts:
     report: NodeReport
     constant: bool
-    # The regions judged at this node: their members, the judgement, and whether it is the candidate's.
-    regions: list[tuple[list[str], Judgement, bool]] = field(default_factory=list)
+    # The regions that end at this node, and whether each is the candidate's.
+    judgements: list[tuple[Judgement, bool]] = field(default_factory=list)
     judged: bool = False
     unjudged: str | None = None
     flipped: bool = False
     # In a twin: it is quantized, or its weights were cast.
     narrowed: bool = False
-    inner: list[Status] = field(default_factory=list)
+    inner: set[Status] = field(default_factory=set)
 
 
-def settle_statuses(graph: ir.Graph, facts: dict[str, NodeFacts], found: Findings, prefix: str, twins: bool) -> None:
+def settle_statuses(graph: ir.Graph, facts: dict[str, NodeFacts], found: Findings, twins: bool) -> None:
     reduced = _spread_judgements(facts)
     nodes = [(node, facts[node.name]) for node in graph if node.name in facts]
     differs = _differing(nodes)
@@ -37,7 +37,7 @@ def settle_statuses(graph: ir.Graph, facts: dict[str, NodeFacts], found: Finding
     errors: dict[ir.Node, float] = {}
     for node, fact in nodes:
         report = fact.report
-        sources = [producer for value in reads(node) if (producer := value.producer())]
+        sources = producers(node)
         inherits = any(source in off for source in sources)
         if report.name in wrong:
             report.status = "fault"
@@ -51,7 +51,7 @@ def settle_statuses(graph: ir.Graph, facts: dict[str, NodeFacts], found: Finding
             report.status = "unjudged"
             report.note = fact.unjudged or "its output was not exposed, or nothing uses it"
         else:
-            inherits = inherits or bool({"precision", "flip", "fault"} & {*fact.inner})
+            inherits = inherits or bool({"precision", "flip", "fault"} & fact.inner)
             report.status = "inherited" if inherits else "rounding"
         if report.status in ("fault", "flip", "precision") or (inherits and report.status != "identical"):
             off.add(node)
@@ -66,7 +66,8 @@ def _spread_judgements(facts: dict[str, NodeFacts]) -> set[str]:
     """A region's judgement is that of all its nodes. Returns the nodes that needed low precision."""
     reduced: set[str] = set()
     for fact in facts.values():
-        for members, judgement, is_candidates in fact.regions:
+        for judgement, is_candidates in fact.judgements:
+            members = [node.name or "" for node in judgement.region]
             for member in (facts[name] for name in members if name in facts):
                 if judgement.own is None:
                     member.unjudged = member.unjudged or judgement.note if is_candidates else member.unjudged

@@ -72,6 +72,10 @@ class TwinChanges:
             self._carried.update(dict.fromkeys(step.node.outputs, carried))
         return narrowed
 
+    def is_suspected(self, node: ir.Node) -> bool:
+        """Whether the effect of a change reaches this node's output."""
+        return node.outputs[0] in self._carried
+
     def faults(self, graph: ir.Graph) -> list[Fault]:
         reached = {name for value in graph.outputs for name in self._carried.get(value, {})}
         return [fault for name, fault in self._faults.items() if name in reached]

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-import onnx_ir as ir
 import torch
 
-from onnxval import decisions
 from onnxval.errors import ProviderError
-from onnxval.interpreter.tensors import to_numpy
-from onnxval.judge import bodies, oracle
-from onnxval.judge.difference import heat_map, is_float, measure
-from onnxval.judge.findings import Decision, Fault, Findings, describe_wrong
-from onnxval.judge.own_error import Judgement, estimates_of, is_quantized, judge, output_values, slot_value
+from onnxval.judge import bodies, following, oracle
+from onnxval.judge.difference import heat_map, is_float
+from onnxval.judge.findings import Fault, Findings, describe_wrong
+from onnxval.judge.lockstep import accumulated_error, lockstep
+from onnxval.judge.own_error import PRODUCTS, Judgement, estimates_of, is_quantized, judge, main_node
 from onnxval.judge.pairing import Pairing, pair_by_name, pair_twins
 from onnxval.judge.statuses import NodeFacts, settle_statuses
 from onnxval.judge.trace import REFERENCE, Step, Subject, Trace
-from onnxval.judge.twins import TwinChanges, dequantized, size_of
-from onnxval.report import Difference, NodeReport
+from onnxval.judge.twins import TwinChanges, size_of
+from onnxval.report import NodeReport
 
-# Two tensors that share only a name are taken for the same one if they point the same way.
-_SAME_TENSOR_COSINE = 0.9
 # Two providers that are this many times closer to each other than to the oracle have not diverged.
 _ALIKE = 100
 
@@ -44,7 +39,11 @@ class WalkSettings:
 
 def walk(reference: Subject | None, candidate: Subject, settings: WalkSettings, prefix: str = "") -> Findings:
     """Without a reference, only own error is measured. A provider's failure ends the walk, and is in the findings."""
-    return _Walk(reference, candidate, settings, prefix).run()
+    found = _Walk(reference, candidate, settings, prefix).run()
+    for _ in (reference, candidate):
+        if found.failure is not None and found.failure.kind == "retap":
+            found = _Walk(reference, candidate, settings, prefix).run()
+    return found
 
 
 class _Walk:
@@ -55,7 +54,10 @@ class _Walk:
         self._pairing = pair(reference.model.graph, self._graph) if reference else Pairing()
         self._changes = TwinChanges() if settings.twins and reference else None
         self._subjects = {subject.role: subject for subject in (reference, candidate) if subject}
-        self._placement = {role: subject.session.placement() for role, subject in self._subjects.items()}
+        self._placement: dict[int, dict[str, str]] = {}
+        self._judged: set[tuple[int, int]] = set()
+        # A limited walk of one side stops when it has judged these.
+        self._remaining = set(settings.only) if settings.only and reference is None else None
         self._facts: dict[str, NodeFacts] = {}
         self._found = Findings()
 
@@ -64,134 +66,74 @@ class _Walk:
             self._visit_all()
         except ProviderError as error:
             self._found.failure = error
-        if self._changes is not None:
-            for fault in self._changes.faults(self._graph):
-                self._blame(fault)
-        for role, subject in self._subjects.items():
-            self._placement[role] = subject.session.placement() if not self._found.failure else self._placement[role]
-        settle_statuses(self._graph, self._facts, self._found, self._prefix, self._settings.twins)
-        position = {name: index for index, name in enumerate(self._found.nodes)}
-        self._found.faults.sort(key=lambda fault: position.get(fault.node, len(position)))
+        for fault in self._changes.faults(self._graph) if self._changes else ():
+            self._blame(fault)
+        settle_statuses(self._graph, self._facts, self._found, self._settings.twins)
+        self._found.replace_faults(self._found.faults)
         return self._found
 
     def _visit_all(self) -> None:
-        traces = {
-            role: Trace(subject, self._settings.budget, self._settings.device)
-            for role, subject in self._subjects.items()
-        }
-        for role, trace in traces.items():
-            self._found.outputs[role] = trace.outputs
-            self._found.notes += trace.notes
-        counterparts = {node: self._pairing.counterpart(node) for node in self._graph}
-        wanted = Counter(counterparts.values())
-        others = iter(traces[REFERENCE] if self._reference else ())
-        # The reference's steps that the candidate has yet to reach, and those that have been judged.
-        waiting: dict[ir.Node, Step] = {}
-        judged: set[ir.Node] = set()
-        last = self._last_wanted()
-        for step in traces[self._candidate.role]:
-            counterpart, other = counterparts[step.node], None
-            while counterpart is not None and counterpart not in waiting:
-                other = next(others)
-                if wanted[other.node]:
-                    waiting[other.node] = other
-                else:
-                    self._visit_unpaired(other)
-            other = waiting[counterpart] if counterpart is not None else None
-            self._visit(step, other, judge_other=counterpart not in judged)
-            if counterpart is not None:
-                judged.add(counterpart)
-                wanted[counterpart] -= 1
-                if not wanted[counterpart]:
-                    del waiting[counterpart]
-            self._settings.on_step(step.index + 1, len(self._graph))
-            if step.observed and last is not None and last <= self._covered:
+        traces = {}
+        for role, subject in self._subjects.items():
+            self._placement[role] = subject.session.placement()
+            traces[role] = Trace(subject, self._settings.budget, self._settings.device)
+            self._found.outputs[role] = traces[role].outputs
+            self._found.notes += traces[role].notes
+        others = traces[REFERENCE] if self._reference else ()
+        for step, other in lockstep(others, traces[self._candidate.role], self._graph, self._pairing):
+            if step is not None:
+                self._visit(step, other)
+                self._settings.on_step(step.index + 1, len(self._graph))
+            elif other is not None and self._reference and (judgement := self._judge(other, self._reference)):
+                self._note_judgement(other, self._reference, judgement)
+            if self._remaining == set():
                 return
-        for other in others:
-            self._visit_unpaired(other)
 
-    def _last_wanted(self) -> set[str] | None:
-        """The nodes after which a limited walk can stop; None if it must reach the end."""
-        self._covered: set[str] = set()
-        only = self._settings.only
-        names = {self._prefix + (node.name or "") for node in self._graph}
-        return set(only) if only and only <= names and self._reference is None else None
-
-    def _visit_unpaired(self, step: Step) -> None:
-        assert self._reference is not None
-        judgement = self._judge(step, self._reference)
-        if judgement is not None:
-            self._note_judgement(step, self._reference, judgement)
-
-    def _visit(self, step: Step, other: Step | None, judge_other: bool) -> None:
+    def _visit(self, step: Step, other: Step | None) -> None:
         name = self._prefix + step.name
-        accumulated = self._accumulated(step, other)
-        report = NodeReport(
-            name, step.node.op_type, self._ran_on(step, self._candidate), "identical", accumulated=accumulated
-        )
+        report = NodeReport(name, step.node.op_type, self._ran_on(step, self._candidate), "identical")
         facts = self._facts[step.name] = NodeFacts(report, step.constant)
         self._found.nodes[name] = report
-        sides = [(step, self._candidate)]
+        sides, same_outputs = [(step, self._candidate)], False
         if other is not None and self._reference is not None:
+            sides.append((other, self._reference))
             report.reference_ran_on = self._ran_on(other, self._reference)
-            sides += [(other, self._reference)] * judge_other
+            report.accumulated = accumulated_error(step, other, self._pairing, self._settings.twins)
+            all_compared = report.accumulated is not None and step.observed.keys() == other.observed.keys()
+            same_outputs = all_compared and report.accumulated is not None and not report.accumulated.differing
         partner = other if step.node in self._pairing.partners else None
         if self._changes is not None and not step.constant:
-            facts.narrowed = self._changes.visit(step, partner, accumulated) or is_quantized(step.node)
+            facts.narrowed = self._changes.visit(step, partner, report.accumulated) or is_quantized(step.node)
+            if other is not None and self._changes.is_suspected(step.node):
+                self._draw_difference(step, other)
         if oracle.is_random(step.node):
             self._found.random.append(name)
-        if self._settings.find_non_finite:
-            for each, subject in sides:
-                self._note_non_finite(each, subject)
+        for each, subject in sides if self._settings.find_non_finite else ():
+            self._note_non_finite(each, subject)
         # The same bits on both sides are never a fault, so they need no oracle.
-        settled = accumulated is not None and not accumulated.differing and self._all_compared(step, other)
-        if not settled and bodies.has_bodies(step.node):
+        if not same_outputs and bodies.has_bodies(step.node):
             self._visit_bodies(step, partner, facts)
-        elif not settled:
+        elif not same_outputs:
             self._judge_sides(sides, facts)
         if partner is not None and partner.node.op_type == step.node.op_type and not step.constant:
-            self._follow_decision(step, partner, facts, settled)
-        if other is not None and (report.own or report.reference_own or accumulated) and self._found.faults:
-            self._draw_fault(step, other)
-
-    def _all_compared(self, step: Step, other: Step | None) -> bool:
-        return other is not None and step.observed.keys() == other.observed.keys()
+            following.keep_choices(step, partner, self._found)
+            if not any(judgement.is_wrong for judgement, _ in facts.judgements):
+                facts.flipped = following.follow(name, step, partner, same_outputs, self._found)
 
     def _ran_on(self, step: Step, subject: Subject) -> str:
         return self._placement[subject.role].get(step.name, subject.behaves_as.name)
 
-    def _accumulated(self, step: Step, other: Step | None) -> Difference | None:
-        differences = []
-        for position, actual in step.observed.items():
-            value = step.node.outputs[position]
-            paired = self._pairing.tensors.get(value)
-            if (
-                other is None
-                or paired is None
-                or paired.producer() is not other.node
-                or paired.index() not in other.observed
-            ):
-                continue
-            expected = other.observed[paired.index() or 0]
-            if self._settings.twins and is_float(expected) and not is_float(actual):
-                actual = dequantized(step, actual) if position == 0 else None
-            if actual is None and expected is not None:
-                continue
-            difference = measure(value.name or "", expected, actual)
-            alike = not difference.mismatch and (difference.cosine > _SAME_TENSOR_COSINE or not is_float(expected))
-            if step.node in self._pairing.partners or value.is_graph_output() or alike:
-                differences.append(difference)
-        return max(differences, key=lambda each: (size_of(each), each.differing), default=None)
-
     def _judge(self, step: Step, subject: Subject) -> Judgement | None:
-        only = self._settings.only
-        if not step.observed or step.node.op_type == "Constant" or (only is not None and not only):
+        only, key = self._settings.only, (subject.role, step.index)
+        if not step.observed or step.node.op_type == "Constant" or only == frozenset() or key in self._judged:
             return None
+        self._judged.add(key)
         if only is not None:
             region = {self._prefix + member.name for member in step.region()}
-            self._covered |= region
             if only.isdisjoint(region):
                 return None
+            if self._remaining is not None:
+                self._remaining -= region
         return judge(step, subject, self._ran_on(step, subject))
 
     def _judge_sides(self, sides: list[tuple[Step, Subject]], facts: NodeFacts) -> None:
@@ -209,83 +151,50 @@ class _Walk:
                 report.own, report.region = judgement.own, region if len(region) > 1 else []
             else:
                 report.reference_own = judgement.own
-            facts.judged = facts.judged or (subject is self._candidate and judgement.own is not None)
             if subject is self._candidate or not self._settings.twins:
-                facts.regions.append(
-                    ([node.name or "" for node in judgement.region], judgement, subject is self._candidate)
-                )
-        if self._found.heat_map is None and len(wrong) == 1:
-            step = next(step for step, _, found in judged if found.is_wrong)
-            position = next(iter(step.observed))
-            self._found.heat_map = heat_map(
-                wrong[0].difference.tensor, estimates_of(step)[position].held, step.observed[position]
-            )
+                facts.judgements.append((judgement, subject is self._candidate))
 
     def _note_judgement(self, step: Step, subject: Subject, judgement: Judgement) -> list[str]:
-        region = [self._prefix + (node.name or "") for node in judgement.region]
-        if judgement.own is not None and judgement.own.precision == "tf32":
-            self._found.tf32[subject.role].extend(
-                name for name, node in zip(region, judgement.region, strict=True) if _may_use_tf32(node, judgement)
-            )
-        if judgement.own is not None and judgement.is_wrong:
-            main = _main_node(judgement.region)
-            fault = Fault(
-                main.name or "",
-                main.op_type,
-                [node.name or "" for node in judgement.region],
-                subject.role,
-                describe_wrong(judgement.own),
-            )
-            fault.tensors, fault.undefined = [value.name or "" for value in step.node.outputs], judgement.undefined
-            self._blame(fault)
-        return region
+        """Returns the names of the region's nodes."""
+        own, main = judgement.own, main_node(judgement.region)
+        if own is not None and own.precision == "tf32":
+            products = [node for node in judgement.region if node.op_type in PRODUCTS] or [main]
+            self._found.tf32[subject.role].extend(f"{self._prefix}{node.name}" for node in products)
+        names = [node.name or "" for node in judgement.region]
+        if own is not None and judgement.is_wrong:
+            tensors = [value.name or "" for value in step.node.outputs]
+            fault = Fault(main.name or "", main.op_type, names, subject.role, describe_wrong(own), tensors=tensors)
+            self._blame(dataclasses.replace(fault, undefined=judgement.undefined))
+            if self._found.heat_map is None:
+                position = tensors.index(own.difference.tensor)
+                expected = estimates_of(step)[position].held
+                self._found.heat_map = heat_map(tensors[position], expected, step.observed[position])
+        return [self._prefix + name for name in names]
 
     def _blame(self, fault: Fault) -> None:
-        fault.node, fault.region = self._prefix + fault.node, [self._prefix + name for name in fault.region]
-        self._found.faults.append(fault)
+        region = [self._prefix + name for name in fault.region]
+        self._found.faults.append(dataclasses.replace(fault, node=self._prefix + fault.node, region=region))
 
-    def _draw_fault(self, step: Step, other: Step) -> None:
-        """Where no single side's own error could be drawn, the first difference after the fault stands in."""
+    def _draw_difference(self, step: Step, other: Step) -> None:
         if self._found.heat_map is None and 0 in step.observed and 0 in other.observed:
             self._found.heat_map = heat_map(step.node.outputs[0].name or "", other.observed[0], step.observed[0])
 
     def _note_non_finite(self, step: Step, subject: Subject) -> None:
-        if subject.role not in self._found.non_finite and not step.constant:
-            tensors = [tensor for tensor in step.observed.values() if is_float(tensor)]
-            read = [slot.value for member in step.region() for slot in member.slots.values() if is_float(slot.value)]
-            if not all(map(_is_finite, tensors)) and all(map(_is_finite, read)):
-                region = [member.node for member in step.region() if not member.constant]
-                self._found.non_finite[subject.role] = self._prefix + (_main_node(region).name or "")
+        def all_finite(tensors: list[torch.Tensor]) -> bool:
+            return all(tensor.isfinite().all() for tensor in tensors if is_float(tensor))
 
-    def _follow_decision(self, step: Step, other: Step, facts: NodeFacts, settled: bool) -> None:
-        selects = decisions.selects_rows(step.node)
-        if selects or bodies.has_bodies(step.node):
-            for position, value in other.observed.items():
-                if isinstance(value, torch.Tensor) and not value.is_floating_point():
-                    self._found.choices[step.node.outputs[position].name or ""] = to_numpy(value)
-        if not decisions.is_decision(step.node) or not (step.observed or other.observed) or (settled and not selects):
+        if subject.role in self._found.non_finite or step.constant or all_finite(list(step.observed.values())):
             return
-        if any(judgement.is_wrong for _, judgement, _ in facts.regions):
-            return
-        try:
-            values = tuple(
-                part
-                for each in (other, step)
-                for part in ([slot_value(slot, each.device) for slot in each.inputs], output_values(each))
-            )
-        except oracle.Unsupported:
-            return
-        name = facts.report.name
-        flips = [] if settled else decisions.find_flips(step.node, *values)
-        near = decisions.find_near_flips(step.node, *values) if selects else []
-        self._found.flips += [dataclasses.replace(flip, node=name) for flip in flips]
-        self._found.near_flips += [dataclasses.replace(flip, node=name) for flip in near]
-        facts.flipped = bool(flips)
-        if flips and selects:
-            self._found.decisions.append(Decision(name, step.node, name, values))  # type: ignore[arg-type]
+        region = step.region()
+        if all_finite([slot.value for member in region for slot in member.slots.values()]):
+            maker = main_node([member.node for member in region if not member.constant])
+            self._found.non_finite[subject.role] = f"{self._prefix}{maker.name}"
 
     def _visit_bodies(self, step: Step, other: Step | None, facts: NodeFacts) -> None:
         name = facts.report.name
+        only = self._settings.only
+        if only and not any(node.startswith(f"{name}/") for node in only):
+            return
         settings = dataclasses.replace(self._settings, on_step=lambda done, total: None)
         with ExitStack() as sessions:
             try:
@@ -295,15 +204,10 @@ class _Walk:
                 facts.unjudged = f"its subgraphs could not be run on their own: {error}"
                 self._found.not_inspected.append(f"{name}: {facts.unjudged}")
                 return
-            unpaired = dict(enumerate(theirs.runs if theirs else []))
-            pairs: list[tuple[Subject | None, Subject]] = []
-            for index, (branch, body) in enumerate(ours.runs):
-                same_branch = index in unpaired and unpaired[index][0] == branch
-                pairs.append((unpaired.pop(index)[1] if same_branch else None, body))
-            for reference, candidate in [*pairs, *((None, body) for _, body in unpaired.values())]:
+            for reference, candidate in bodies.paired_runs(theirs, ours):
                 inner = walk(reference, candidate, settings, f"{name}/")
                 self._found.absorb(inner, name)
-                facts.inner += [node.status for node in inner.nodes.values()]
+                facts.inner.update(node.status for node in inner.nodes.values())
                 if inner.failure is not None:
                     self._found.not_inspected.append(f"{name}: the rest of its subgraph, after {inner.failure}")
         if len(ours.runs) < ours.total:
@@ -312,20 +216,3 @@ class _Walk:
         if not facts.judged:
             facts.unjudged = "its subgraphs, run on their own, did not give the same bits"
             self._found.not_inspected.append(f"{name}: {facts.unjudged}")
-
-
-def _is_finite(tensor: torch.Tensor) -> bool:
-    return bool(tensor.isfinite().all())
-
-
-_ROUTINE = ("DequantizeLinear", "Cast", "Identity", "Shape", "Gather", "Unsqueeze", "Concat", "Reshape", "Transpose")
-_TF32_OPERATORS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum")
-
-
-def _main_node(region: list[ir.Node]) -> ir.Node:
-    """The node by which a fused region is known: its first that does more than convert or move data."""
-    return next((node for node in region if node.op_type not in _ROUTINE), region[-1])
-
-
-def _may_use_tf32(node: ir.Node, judgement: Judgement) -> bool:
-    return node.op_type in _TF32_OPERATORS or not any(each.op_type in _TF32_OPERATORS for each in judgement.region)

@@ -10,15 +10,13 @@ import numpy as np
 
 from onnxval.detections import choose_reader
 from onnxval.errors import InputError
+from onnxval.judge.gate import GATE
 from onnxval.load.image_inputs import ImageInputs
 from onnxval.load.images import image_axes
 from onnxval.load.model import Model, Value
 from onnxval.load.recipe import Recipe
 from onnxval.preprocess.result import Effect
 from onnxval.providers import open_provider
-
-# The relative L2 error past which `onnxval compare`, too, says that an output has changed.
-GATE = 0.01
 
 
 class Consumer:

@@ -86,7 +86,10 @@ def test_a_change_that_a_later_one_undoes_is_no_fault():
 @pytest.mark.parametrize("provider", ["cpu", "cpu:opt=none"])
 def test_a_folded_normalisation_is_no_fault_under_either_name(kept_name, provider):
     gain = WEIGHTS["gamma"] / np.sqrt(WEIGHTS["variance"] + np.float32(1e-5))
-    folded = {"w1": WEIGHTS["w1"] * gain[:, None, None, None], "b1": (WEIGHTS["b1"] - WEIGHTS["mean"]) * gain + WEIGHTS["beta"]}
+    folded = {
+        "w1": WEIGHTS["w1"] * gain[:, None, None, None],
+        "b1": (WEIGHTS["b1"] - WEIGHTS["mean"]) * gain + WEIGHTS["beta"],
+    }
     text = "\n".join(line for line in NETWORK.splitlines() if "[norm]" not in line)
     text = text.replace("] a =", f"] {kept_name} =").replace("Relu(n)", f"Relu({kept_name})")
     assert against(network(text, **folded), provider).verdict in ("identical", "rounding")

@@ -25,6 +25,8 @@ class BlockedTensors:
     def __init__(self, graph: onnx.GraphProto, original: onnx.GraphProto, types: Mapping[str, onnx.TypeProto.Tensor]):
         self.names: dict[str, str] = {}
         self._channels: dict[str, int | None] = {}
+        # To broadcast, ORT reshapes blocked tensors to five axes and back. These wait, with their names, to come back.
+        self._split: dict[str, str | None] = {}
         self._types = types
         self._nodes = {node.name: node for node in original.node}
         self._producers = {name: node for node in original.node for name in node.output}
@@ -50,6 +52,14 @@ class BlockedTensors:
             return
         output = node.output[0]
         self._channels[output] = self._channels[blocked[0]] if blocked and node.op_type != "Concat" else None
+        split = [name for name in blocked if name in self._split]
+        if node.op_type == "Reshape" and split:
+            if name := self._split[split[0]]:
+                self.names[output] = name
+            return
+        if node.op_type == "Reshape" or split:
+            self._split[output] = self._kept_name(node) if split else None
+            return
         hint = _HINT.fullmatch(node.name) if node.domain == DOMAIN else None
         name = self._follow_fusions(hint[1].removeprefix(WIDENED), node) if hint else self._kept_name(node)
         if hint and node.op_type == "Conv" and node.name.startswith(f"{hint[1]}_nchwc"):

@@ -11,6 +11,7 @@ import onnx
 
 from onnxval.load.model import Value
 from onnxval.providers.ort.blocked import WIDENED, BlockedTensors
+from onnxval.providers.ort.repair import repair
 from onnxval.providers.windows import node_reads
 
 
@@ -19,7 +20,7 @@ class DeployedGraph:
 
     def __init__(self, model: onnx.ModelProto, original: onnx.ModelProto, types: Mapping[str, onnx.TypeProto.Tensor]):
         graph = model.graph
-        _make_loadable(graph)
+        repair(model)
         self._types = types
         self._producers = {name: node for node in original.graph.node for name in node.output if name}
         self._blocked = BlockedTensors(graph, original.graph, types)
@@ -99,21 +100,3 @@ class DeployedGraph:
             else:
                 order[stack.pop()] = None
         return [nodes[index] for index in order]
-
-
-def _make_loadable(graph: onnx.GraphProto) -> None:
-    """ORT can save duplicate names that it then refuses, and inserts its copies between devices afresh."""
-    seen: set[str] = set()
-    for index, node in enumerate(graph.node):
-        if not node.name or node.name in seen:
-            node.name = f"{node.name or node.op_type}@{index}"
-        seen.add(node.name)
-        if node.op_type in ("MemcpyToHost", "MemcpyFromHost"):
-            node.op_type = "Identity"
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _make_loadable(attribute.g)
-    last = {tensor.name: index for index, tensor in enumerate(graph.initializer)}
-    for index in reversed(range(len(graph.initializer))):
-        if last[graph.initializer[index].name] != index:
-            del graph.initializer[index]

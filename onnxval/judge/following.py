@@ -1,0 +1,49 @@
+"""Following a decision that both sides took correctly: did they take it alike, and by what margin?"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from onnxval import decisions
+from onnxval.interpreter.tensors import to_numpy
+from onnxval.judge.bodies import has_bodies
+from onnxval.judge.findings import Decision, Findings
+from onnxval.judge.oracle import Unsupported
+from onnxval.judge.own_error import slot_value
+from onnxval.judge.trace import Step
+from onnxval.load.model import Value
+
+
+def keep_choices(step: Step, reference: Step, found: Findings) -> None:
+    if decisions.selects_rows(step.node) or has_bodies(step.node):
+        for value, position in zip(step.node.outputs, range(len(reference.node.outputs)), strict=False):
+            choice = reference.observed.get(position)
+            if isinstance(choice, torch.Tensor) and not choice.is_floating_point():
+                found.choices[value.name or ""] = to_numpy(choice)
+
+
+def follow(name: str, step: Step, reference: Step, same_outputs: bool, found: Findings) -> bool:
+    """Returns whether the decision flipped. Inputs inside a fused region are the oracle's; outputs must have been seen."""
+    selects = decisions.selects_rows(step.node)
+    if not (decisions.is_decision(step.node) and step.observed and reference.observed) or (
+        same_outputs and not selects
+    ):
+        return False
+    try:
+        values = (*_values(reference), *_values(step))
+    except Unsupported:
+        return False
+    flips = [] if same_outputs else decisions.find_flips(step.node, *values)
+    near = decisions.find_near_flips(step.node, *values) if selects else []
+    found.flips += [dataclasses.replace(flip, node=name) for flip in flips]
+    found.near_flips += [dataclasses.replace(flip, node=name) for flip in near]
+    if flips and selects:
+        found.decisions.append(Decision(name, step.node, name, values))
+    return bool(flips)
+
+
+def _values(step: Step) -> tuple[list[Value], list[Value]]:
+    outputs = [to_numpy(step.observed.get(position)) for position in range(len(step.node.outputs))]
+    return [slot_value(slot, step.device) for slot in step.inputs], outputs
