@@ -124,7 +124,7 @@ def _run(runner: Runner, arrays: Arrays) -> dict[str, Value]:
 def float64_outputs(model: Model, inputs: Arrays) -> dict[str, Value]:
     """The whole model with every node's float inputs widened to float64."""
     known: dict[ir.Value, Any] = {
-        value: to_torch(inputs[value.name]) for value in model.graph.inputs if value.name in inputs
+        value: to_torch(inputs[value.name or ""]) for value in model.graph.inputs if value.name in inputs
     }
 
     def widened(value: ir.Value | None) -> Any:

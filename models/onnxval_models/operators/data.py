@@ -19,7 +19,7 @@ def noise(*shape: int, dtype: Any = np.float32, seed: int | np.random.Generator 
 
 
 def pick(rng: np.random.Generator, options: Sequence[T]) -> T:
-    return options[rng.integers(len(options))]
+    return options[int(rng.integers(len(options)))]
 
 
 def near_boundaries(rng: np.random.Generator, low: float, high: float, *shape: int, step: float = 0.5) -> np.ndarray:

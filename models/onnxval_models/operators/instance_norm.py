@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxval_models.graph import floats
 from onnxval_models.operators.data import noise, pick, slug
 from onnxval_models.operators.record import Call, Operator, function_call
 
@@ -26,7 +27,7 @@ def _planes() -> Iterator[tuple[str, np.ndarray]]:
     yield "large-mean", 1000 + x
     yield "large-mean-float16", (100 + x).astype(np.float16)
     yield "squares-overflow-float16", (60 * x).astype(np.float16)
-    yield "images-differ", x * np.float32([1, 20]).reshape(2, 1, 1, 1) + np.float32([5, -3]).reshape(2, 1, 1, 1)
+    yield "images-differ", x * floats([1, 20]).reshape(2, 1, 1, 1) + floats([5, -3]).reshape(2, 1, 1, 1)
     yield "odd-long-plane", noise(1, 2, 67, 129)
 
 

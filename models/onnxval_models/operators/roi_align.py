@@ -11,7 +11,7 @@ from onnxval_models.operators.record import Call, Operator
 
 _COORDINATE_MODES = ("half_pixel", "output_half_pixel")
 # On a map 10 high and 12 wide.
-_ROIS = {
+_ROIS: dict[str, list[list[float]]] = {
     "whole-map": [[0, 0, 12, 10]],
     "several-rois": [[0, 0, 4, 4], [2, 1, 11, 9], [6, 5, 12, 10], [1, 7, 9, 9]],
     "fractional-bounds": [[0.3, 1.7, 7.9, 8.2], [2.51, 0.49, 5.125, 3.333]],
