@@ -31,7 +31,8 @@ def diagnose(trial: Trial, findings: Findings, repeat: int) -> Diagnosis:
     for role in (REFERENCE, CANDIDATE):
         findings = _without_optimizers(trial, findings, role)
     diagnosis = Diagnosis(findings)
-    diagnosis.tf32_confirmed = all([_confirm_tf32(trial, findings, role) for role in (REFERENCE, CANDIDATE)])
+    confirmations = [_confirm_tf32(trial, findings, role) for role in (REFERENCE, CANDIDATE)]
+    diagnosis.tf32_confirmed = all(confirmations)
     if not findings.faults:
         return diagnosis
     fault = findings.faults[0]

@@ -50,13 +50,9 @@ def _remedies(trial: Trial, diagnosis: Diagnosis) -> Iterator[tuple[int, Provide
             exact = subject.spec.with_options({"session.qdq_matmulnbits_accuracy_level": "1"})
             yield role, exact, "keeps float32 arithmetic in MatMulNBits"
         # Between different providers, a change of passes that happened to help would be luck.
-        if (
-            subject.spec.optimizes
-            and not trial.settings.twins
-            and trial.reference.spec.name == trial.candidate.spec.name
-        ):
-            if passes := _passes_behind_change(trial, role):
-                yield role, subject.spec.with_disabled(passes), _disables(passes)
+        alike = not trial.settings.twins and trial.reference.spec.name == trial.candidate.spec.name
+        if alike and subject.spec.optimizes and (passes := _passes_behind_change(trial, role)):
+            yield role, subject.spec.with_disabled(passes), _disables(passes)
 
 
 def _passes_behind_change(trial: Trial, role: int) -> list[str] | None:

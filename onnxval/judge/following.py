@@ -25,7 +25,7 @@ def keep_choices(step: Step, reference: Step, found: Findings) -> None:
 
 
 def follow(name: str, step: Step, reference: Step, same_outputs: bool, found: Findings) -> bool:
-    """Returns whether the decision flipped. Inputs inside a fused region are the oracle's; outputs must have been seen."""
+    """Returns whether it flipped. Inputs inside a fused region are the oracle's; outputs must have been seen."""
     selects = decisions.selects_rows(step.node)
     if not (decisions.is_decision(step.node) and step.observed and reference.observed) or (
         same_outputs and not selects

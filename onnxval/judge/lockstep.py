@@ -20,7 +20,7 @@ _SAME_TENSOR_COSINE = 0.9
 def lockstep(
     reference: Iterable[Step], candidate: Iterable[Step], graph: ir.Graph, pairing: Pairing
 ) -> Iterator[tuple[Step | None, Step | None]]:
-    """Each of the candidate's steps with its counterpart, and with None in front, each of the reference's that has none."""
+    """Pairs of the candidate's step and the reference's. Either is None where the other has no counterpart."""
     counterparts = {node: pairing.counterpart(node) for node in graph}
     wanted = Counter(counterparts.values())
     others = iter(reference)

@@ -80,7 +80,7 @@ def _spread_judgements(facts: dict[str, NodeFacts]) -> set[str]:
 
 
 def _differing(nodes: list[tuple[ir.Node, NodeFacts]]) -> dict[ir.Node, bool | None]:
-    """Whether each node's output differs. One that was not compared goes by its neighbours; None if they cannot tell."""
+    """Whether each node's output differs. One not compared goes by its consumers; None if they cannot tell."""
     differs: dict[ir.Node, bool | None] = {}
     for node, fact in reversed(nodes):
         if fact.report.accumulated is not None:

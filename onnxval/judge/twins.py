@@ -149,12 +149,10 @@ def _compare_weights(slots: list[Slot], declared: list[ir.Value], device: str) -
         halves = not HALF_TYPES.keys().isdisjoint([actual.dtype, expected.dtype])
         if _quantizing_explains(a, gap, declared, halves) or _casting_explains(a, b, gap):
             return None, True
-    return (
-        f"its weight {name} differs in {difference.differing:,} of {difference.elements:,} elements; at "
-        f"{difference.worst_index} it is {difference.actual:.9g} in the twin and {difference.expected:.9g} in the reference"
-        if difference.actual is not None and difference.expected is not None
-        else f"its weight {name} differs"
-    ), False
+    text = f"its weight {name} differs in {difference.differing:,} of {difference.elements:,} elements"
+    if difference.actual is not None and difference.expected is not None:
+        text += f"; at {difference.worst_index} it is {difference.actual:.9g}, not {difference.expected:.9g}"
+    return text, False
 
 
 def _quantizing_explains(a: torch.Tensor, gap: torch.Tensor, declared: list[ir.Value], halves: bool) -> bool:
