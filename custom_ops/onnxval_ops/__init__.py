@@ -1,0 +1,1 @@
+"""Triton kernels for ONNX operators, usable on torch tensors without the validator. Import each from its module."""
