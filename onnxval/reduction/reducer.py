@@ -57,9 +57,7 @@ class _Reducer(ExitStack):
     ):
         super().__init__()
         self._target, self._models, self._inputs = target, models, inputs
-        uses_triton = "triton" in (target.blamed.name, target.other.name)
-        self._options = {**options, "kernels": options["kernels"] if uses_triton else None}
-        self._progress = progress
+        self._options, self._progress = options, progress
         self._settings = WalkSettings(window_bytes(options["memory"]))
 
     def write(self, folder: Path) -> Reduction | None:
@@ -70,7 +68,7 @@ class _Reducer(ExitStack):
         inputs = Runner(blamed, model, self._models[0], blamed.label).inputs_for(self._inputs)
         session = self.enter_context(blamed.load(model))
         subject = Subject(target.role, blamed.label, blamed, target.blamed, model, session, inputs)
-        trials = Trials(target, other, self._options, lambda count: self._progress("shrinking", count, None))
+        trials = Trials(target, blamed, other, self._settings, lambda count: self._progress("shrinking", count, None))
         for site in sites(subject, target, self._settings):
             found = self._from_recording(site) if subject.is_recording else self._smallest(site, trials)
             if found is None:

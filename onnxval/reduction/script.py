@@ -183,7 +183,7 @@ def _tolerance(evidence: Evidence, name: str) -> float:
         epsilon = max(float(np.finfo(each.dtype).eps) for each in (ours, theirs))
         if evidence.ran_on.uses_tf32 and evidence.target.cause != "tf32":
             epsilon = max(epsilon, _TF32_EPSILON)
-        scale = _largest(ours)
+        scale = max(_largest(ours), _largest(theirs))
         with np.errstate(invalid="ignore"):
             seen = _largest(ours.astype(float) - theirs) if ours.shape == theirs.shape else 0.0
         # Where the failure is a NaN or a shape, or lies in another output, rounding alone must not pass for it.

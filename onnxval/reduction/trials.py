@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
-from onnxval.comparison.api import compare
+from onnxval.comparison.verdict import inspect_sample
 from onnxval.errors import OnnxvalError
-from onnxval.judge.trace import CANDIDATE
+from onnxval.explain.trial import Trial
+from onnxval.judge.gate import Gate
+from onnxval.judge.trace import CANDIDATE, REFERENCE, Subject
+from onnxval.judge.walk import WalkSettings
 from onnxval.load.model import Value, load_model
-from onnxval.providers import Provider, ProviderSpec
+from onnxval.providers import Provider
 from onnxval.reduction.piece import Piece, Specimen
 from onnxval.reduction.target import FAULTS, ROUNDING, Target
 from onnxval.report import Comparison
 
-# Races show less often in small tensors. One that stays within so many runs will show in the script's too.
+# Races show less often in small tensors. One that shows within so many runs will show in the script's too.
 _RUNS_FOR_A_RACE = 3
 
 
 @dataclass
 class Trials:
-    """`other` is the side that is not blamed, already open. `options` go to every comparison."""
+    """Both providers stay open throughout, so that a trial costs only its own small sessions."""
 
     target: Target
+    blamed: Provider
     other: Provider
-    options: Mapping[str, Any]
+    settings: WalkSettings
     on_trial: Callable[[int], None]
     count: int = 0
-
-    @property
-    def providers(self) -> list[ProviderSpec]:
-        """In the order of the whole model's comparison."""
-        specs = [self.target.other, self.target.blamed]
-        return specs if self.target.role == CANDIDATE else specs[::-1]
 
     def symptom(self, specimen: Specimen, name: str, explain: bool = False) -> tuple[bool, bool] | None:
         """None unless the node `name` fails as in the whole model; else whether shapes, and whether NaNs, differ.
@@ -42,15 +41,17 @@ class Trials:
         """
         self.count += 1
         self.on_trial(self.count)
-        cause = self.target.cause
+        races = self.target.cause == "nondeterminism"
+        explain = explain or races
         try:
-            # Shapes that no longer fit are caught here, before a kernel can read out of bounds.
-            run(self.other, specimen.reference)
-            explain = explain or cause == "nondeterminism"
-            found = self._compare(specimen, self.providers, explain)
-            same = self._is_same(found, name, explain)
-            if not same or (cause == "optimizer" and not explain and not self._is_cured(specimen)):
-                return None
+            with ExitStack() as sessions:
+                trial = self._run(specimen, sessions)
+                results = trial.results()
+                if results.identical and not races:
+                    return None
+                found = inspect_sample(trial, results, None, _RUNS_FOR_A_RACE if races else 1, lambda _: explain)
+                if not self._is_same(found, name, explain) or not self._is_cured(trial, name):
+                    return None
         except OnnxvalError:
             return None
         return (
@@ -58,38 +59,42 @@ class Trials:
             any(output.nan_mismatches or output.inf_mismatches for output in found.outputs),
         )
 
-    def _compare(self, specimen: Specimen, specs: list[ProviderSpec], explain: bool) -> Comparison:
-        return compare(
-            specimen.reference.model,
-            [str(spec) for spec in specs],
-            specimen.reference.fed,
-            against=specimen.piece.model if specimen.original else None,
-            detections="none",
-            explain=explain,
-            repeat=_RUNS_FOR_A_RACE if self.target.cause == "nondeterminism" else 1,
-            **self.options,
-        ).comparisons[0]
+    def _run(self, specimen: Specimen, sessions: ExitStack) -> Trial:
+        role = self.target.role
+        subjects, outputs = {}, {}
+        models = [load_model(piece.model) for piece in specimen.pieces]
+        # The right side goes first: it refuses shapes that no longer fit, before a kernel can read out of bounds.
+        for side, provider, index in ((1 - role, self.other, -1), (role, self.blamed, 0)):
+            model, fed = models[index], specimen.pieces[index].fed
+            session = sessions.enter_context(provider.load(model))
+            subjects[side] = Subject(side, provider.label, provider, provider.spec, model, session, fed)
+            outputs[side] = session.run(fed)
+        settings = dataclasses.replace(self.settings, twins=specimen.original is not None)
+        shared = {name: name for name in outputs[CANDIDATE] if name in outputs[REFERENCE]}
+        return Trial((subjects[REFERENCE], subjects[CANDIDATE]), outputs, Gate(), settings, shared)
 
     def _is_same(self, found: Comparison, name: str, explained: bool) -> bool:
         wanted, first = self.target.divergence, found.first_divergent
-        # A race may leave the first run right.
-        shows = wanted.cause == "nondeterminism" or any(output.differing for output in found.outputs)
-        if found.failure is not None or not shows or (found.verdict == "fault") != (wanted.cause in FAULTS):
+        if found.failure is not None or (found.verdict == "fault") != (wanted.cause in FAULTS):
             return False
         if wanted.cause == "flip":
             return any(flip.node == name for flip in found.flips)
         if wanted.cause == ROUNDING:
             return found.first_difference == name
-        if first is None or name not in first.region or first.provider != str(self.target.blamed):
+        if first is None or name not in first.region or first.provider != self.blamed.label:
             return False
         # Until the experiments have run, every wrong node is put down to its kernel.
         cause = "kernel" if wanted.cause == "optimizer" and not explained else wanted.cause
         return first.cause == cause and bool(first.undefined) == bool(wanted.undefined)
 
-    def _is_cured(self, specimen: Specimen) -> bool:
-        blamed, passes = self.target.blamed, self.target.divergence.optimizers
-        cured = blamed.with_disabled(passes) if passes else blamed.with_options({"opt": "none"})
-        found = self._compare(specimen, [self.target.other, cured], explain=False)
+    def _is_cured(self, trial: Trial, name: str) -> bool:
+        """An optimizer's fault is the same one only if it goes with the same passes."""
+        if self.target.cause != "optimizer":
+            return True
+        spec, passes = self.blamed.spec, self.target.divergence.optimizers
+        cured = spec.with_disabled(passes) if passes else spec.with_options({"opt": "none"})
+        with trial.variant(self.target.role, cured) as subject:
+            found = trial.audit(subject, [name])
         return found.failure is None and not found.faults
 
 
