@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onnxval.comparison.runners import Crew, Runner
+from onnxval.environment import tune_torch
 from onnxval.errors import InputError
 from onnxval.load.memory import window_bytes
 from onnxval.load.model import Model, ModelSource, load_model
@@ -60,6 +61,7 @@ def compare(
     The arguments are those of `onnxval compare`. Raises InputError for what cannot be used, and ProviderError if
     nothing can be compared because a provider is missing here. A provider that fails on the model is in the report.
     """
+    tune_torch()
     specs = parse_providers(DEFAULT_PROVIDERS if providers is None else providers)
     budget, tolerances = window_bytes(memory), (parse_tolerances(atol, "--atol"), parse_tolerances(rtol, "--rtol"))
     _check_options(specs, kernels, against, inspect, repeat)
@@ -91,12 +93,12 @@ def compare(
             specs.insert(1, specs[0])
         runners = [runner(specs[0], original), *(runner(spec, twin) for spec in specs[1:])]
         (progress or _ignore)("loading the model", 0, None)
-        loading = crew.start(Runner.load, runners)
-        # torch's threads would spin while they wait, which beside busy providers is many times slower.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        loading = crew.start(lambda runner: runner.start_early(first.arrays, budget), runners)
         # Importing torch takes seconds, which the workers spend on loading the model.
         from onnxval.comparison.survey import SurveyOptions, survey
+        from onnxval.judge.walk import judging_device
 
+        judging_device()
         for future in loading:
             future.result()
         if providers is None:
@@ -125,7 +127,7 @@ def _ignore(activity: str, done: int, total: int | None) -> None:
 
 
 def _check_options(specs: list[ProviderSpec], kernels: Kernels, against: object, inspect: int, repeat: int) -> None:
-    if len(specs) == 1 and against is None and repeat == 1:
+    if len(specs) == 1 and against is None and (repeat == 1 or specs[0].name == "recorded"):
         raise InputError(f"{specs[0]} has nothing to be compared with: name a second provider, or use --against")
     if kernels is not None and all(spec.name != "triton" for spec in specs):
         raise InputError("--kernels replaces operators on the triton provider, which is not among --providers")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ class Runner:
     info: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._early: tuple[Arrays, dict[str, Value] | None] | None = None
         self._inputs = _match(
             "input", self.model, [spec.name for spec in self.model.inputs], [spec.name for spec in self.original.inputs]
         )
@@ -52,6 +54,15 @@ class Runner:
         except ProviderError as error:
             self.failure = error
 
+    def start_early(self, arrays: Arrays, budget: int) -> None:
+        """Load, run the first sample and get the tap ready, all while the caller is still importing torch."""
+        self.load()
+        outputs = self.run(arrays)
+        self._early = arrays, outputs
+        if outputs is not None and self.session is not None and self.provider.spec.is_ort:
+            with contextlib.suppress(ProviderError):  # The walk meets the same failure, and reports it.
+                self.session.tap(self.inputs_for(arrays), budget)
+
     def inputs_for(self, arrays: Arrays) -> Arrays:
         """A twin may name its inputs differently, or take them in a narrower type."""
         if self.model is self.original:
@@ -64,6 +75,9 @@ class Runner:
         return fitted
 
     def run(self, arrays: Arrays) -> dict[str, Value] | None:
+        early, self._early = self._early, None
+        if early is not None and early[0] is arrays:
+            return early[1]
         if self.session is None or self.failure is not None:
             return None
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -25,6 +26,16 @@ from onnxval.report import NodeReport
 _ALIKE = 100
 
 
+@functools.cache
+def judging_device() -> str:
+    """Where the oracle and the statistics run. The first call starts CUDA, which takes a while."""
+    if not torch.cuda.is_available():
+        return "cpu"
+    probe = torch.ones(1, 1, 2, 2, device="cuda", dtype=torch.float64)
+    torch.nn.functional.conv2d(probe @ probe, probe)
+    return "cuda"
+
+
 @dataclass(frozen=True)
 class WalkSettings:
     """`only` limits the oracle to regions with one of these nodes. `budget` is for each side's window, in bytes."""
@@ -34,7 +45,7 @@ class WalkSettings:
     only: frozenset[str] | None = None
     find_non_finite: bool = False
     on_step: Callable[[int, int], None] = lambda done, total: None
-    device: str = field(default_factory=lambda: "cuda" if torch.cuda.is_available() else "cpu")
+    device: str = field(default_factory=judging_device)
 
 
 def walk(reference: Subject | None, candidate: Subject, settings: WalkSettings, prefix: str = "") -> Findings:
