@@ -33,15 +33,38 @@ def iou(a: Array, b: Array) -> Array:
         return np.where((height > 0) & (width > 0) & (area_a > 0) & (area_b > 0) & (union > 0), shared / union, 0)
 
 
+class Neighbours:
+    """The boxes that may overlap one, found along the first axis. Without it, 90,000 boxes take minutes."""
+
+    def __init__(self, boxes: Array):
+        low, high = (boxes[:, column].astype(np.float64) for column in (0, 2))
+        self._order = np.argsort(low)
+        with np.errstate(invalid="ignore"):
+            longest = np.nan_to_num(high - low, nan=0, posinf=np.inf).max(initial=0)
+            self._first = np.searchsorted(
+                low[self._order], np.nan_to_num(low - 2 * longest, nan=-np.inf, neginf=-np.inf)
+            )
+        self._last = np.searchsorted(low[self._order], high, side="right")
+
+    def of(self, index: int) -> Array:
+        return self._order[self._first[index] : self._last[index]]
+
+
 def select(boxes: Array, scores: Array, most: int, iou_threshold: float, score_threshold: float | None) -> list[int]:
     """The indices kept of one image's `corners` for one class, best first; among equal scores the lowest index."""
     candidates = np.arange(len(scores)) if score_threshold is None else np.flatnonzero(scores > score_threshold)
     candidates = candidates[np.argsort(-scores[candidates], kind="stable")]
     kept: list[int] = []
-    while len(candidates) and len(kept) < most:
-        best, rest = candidates[0], candidates[1:]
-        kept.append(int(best))
-        candidates = rest[~(iou(boxes[best], boxes[rest]) > iou_threshold)]
+    ranked, alive = boxes[candidates], np.ones(len(candidates), bool)
+    neighbours = Neighbours(ranked)
+    for rank, index in enumerate(candidates.tolist()):
+        if len(kept) >= most:
+            break
+        if alive[rank]:
+            kept.append(index)
+            near = neighbours.of(rank)
+            near = near[alive[near] & (near > rank)]
+            alive[near[iou(ranked[rank], ranked[near]) > iou_threshold]] = False
     return kept
 
 

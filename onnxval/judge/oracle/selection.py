@@ -185,12 +185,17 @@ def _is_valid_class(
     possible, sure = high > cut if np.isfinite(cut) else np.ones(len(high), bool), low > cut
     if len(kept) > max(most, 0):
         return False
+    neighbours, rivals = Neighbours(places), np.argsort(low).tolist()
     for index in kept:
-        if not possible[index] or (low[sure] > high[index]).any():
+        while rivals and not sure[rivals[-1]]:
+            rivals.pop()
+        if not possible[index] or (rivals and low[rivals[-1]] > high[index]):
             return False
-        overlaps = iou(places[index], places)
-        tolerance = slack + slack[index] + _IOU_ROUNDING * overlaps * (overlaps != overlap)
-        possible &= ~(overlaps - tolerance > overlap)
-        sure &= ~(overlaps + tolerance > overlap)
+        near = neighbours.of(index)
+        near = near[possible[near]]
+        overlaps = iou(places[index], places[near])
+        tolerance = slack[near] + slack[index] + _IOU_ROUNDING * overlaps * (overlaps != overlap)
+        possible[near] &= ~(overlaps - tolerance > overlap)
+        sure[near] &= ~(overlaps + tolerance > overlap)
         possible[index] = sure[index] = False
     return len(kept) >= most or not sure.any()

@@ -35,6 +35,8 @@ class OrtSession(Session):
         self._libraries, self._on_node = libraries, on_node
         self._outline = outline(model)
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        # Set once the saved graph has failed to load. The caller then taps again, and gets the original.
+        self._unloadable: ProviderError | None = None
         self._tapped: tuple[DeployedGraph, Windows, list[str]] | None = None
         config = {"session.record_ep_graph_assignment_info": "1", sessions.EXTERNAL_DATA_FOLDER: str(self._folder)}
         options = sessions.session_options(spec, libraries, config)
@@ -81,10 +83,12 @@ class OrtSession(Session):
         """Tap the graph that ORT really runs: exposing tensors in the original would stop its fusions."""
         notes = []
         try:
+            if self._unloadable is not None:
+                raise self._unloadable
             model, folder = self._save_deployed()
         except ProviderError as error:
             model, folder = serialise(load_model(self._path).onnx), self._folder
-            notes.append(f"ONNX Runtime could not save its optimized graph, so the original was tapped ({error})")
+            notes.append(f"ONNX Runtime could not save or reload its optimized graph, so the original was tapped ({error})")
         deployed = DeployedGraph(model, self._outline, types)
         spec = self._spec.with_options({"opt": "none"})
 
@@ -92,7 +96,13 @@ class OrtSession(Session):
             options = sessions.session_options(spec, self._libraries, {sessions.EXTERNAL_DATA_FOLDER: str(folder)})
             # An arena would keep a window's memory until the last of its tensors had gone.
             options.enable_cpu_mem_arena = False
-            session = sessions.create(window.SerializeToString(), options, spec, self._execution_provider)
+            try:
+                session = sessions.create(window.SerializeToString(), options, spec, self._execution_provider)
+            except ProviderError as error:
+                if notes or error.kind == "memory":
+                    raise
+                self._tapped, self._unloadable = None, error
+                raise ProviderError(f"could not load its own optimized graph: {error}", "retap") from error
             return lambda feeds: sessions.run(session, feeds)
 
         return deployed, Windows(model, deployed.nodes, build), notes

@@ -135,6 +135,11 @@ def explained_errors() -> Iterator[None]:
 
 def _shorten(error: Exception) -> str:
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error))
+    text = re.sub(
+        r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message:",
+        r"the node '\2' (\1) failed:",
+        text,
+    )
     return " ".join(_SOURCE_PLACE.sub("", text).split())[:400]
 
 
