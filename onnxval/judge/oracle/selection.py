@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxval.interpreter.ops.nms import Array, corners, iou
+from onnxval.interpreter.ops.nms import Array, Neighbours, corners, iou
 from onnxval.interpreter.ops.pooling import pool_window
 from onnxval.interpreter.tensors import to_numpy
 from onnxval.judge.difference import as_numbers, describe_mismatch

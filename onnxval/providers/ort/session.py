@@ -37,6 +37,7 @@ class OrtSession(Session):
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         # Set once the saved graph has failed to load. The caller then taps again, and gets the original.
         self._unloadable: ProviderError | None = None
+        self._has_run = False
         self._tapped: tuple[DeployedGraph, Windows, list[str]] | None = None
         config = {"session.record_ep_graph_assignment_info": "1", sessions.EXTERNAL_DATA_FOLDER: str(self._folder)}
         options = sessions.session_options(spec, libraries, config)
@@ -56,7 +57,9 @@ class OrtSession(Session):
         return bytes(serialise((model or load_model(self._path)).onnx).SerializeToString())
 
     def run(self, inputs: Arrays) -> dict[str, Value]:
-        return sessions.run(self._session, inputs)
+        # Most sessions run once, and would hold their arena all through the tapped run.
+        is_first, self._has_run = not self._has_run, True
+        return sessions.run(self._session, inputs, free_memory=is_first)
 
     def placement(self) -> dict[str, str]:
         return self._placement

@@ -64,7 +64,11 @@ def create(model: str | bytes, options: ort.SessionOptions, spec: ProviderSpec, 
     return session
 
 
-def run(session: Any, inputs: Arrays) -> dict[str, Value]:
+def run(session: Any, inputs: Arrays, free_memory: bool = False) -> dict[str, Value]:
+    """`free_memory` makes ORT hand back its host arena afterwards, which the next run must then grow again."""
+    options = ort.RunOptions()
+    if free_memory:
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     accepted = {info.name for info in [*session.get_inputs(), *session.get_overridable_initializers()]}
     feeds = {name: value for name, value in inputs.items() if name in accepted}
     outputs = session.get_outputs()
@@ -76,11 +80,11 @@ def run(session: Any, inputs: Arrays) -> dict[str, Value]:
     with explained_errors():
         if raw:
             wrapped = {name: _to_ort(value) for name, value in feeds.items()}
-            results.update(zip(raw, map(_from_ort, session.run_with_ort_values(raw, wrapped)), strict=True))
+            results.update(zip(raw, map(_from_ort, session.run_with_ort_values(raw, wrapped, options)), strict=True))
         if plain:
             narrow = [info.name for info in session.get_inputs() if _is_narrow(info.type)]
             feeds |= {name: _to_ort(feeds[name]) for name in narrow}
-            results.update(zip(plain, session.run(plain, feeds), strict=True))
+            results.update(zip(plain, session.run(plain, feeds, options), strict=True))
     return {info.name: results[info.name] for info in outputs}
 
 
