@@ -1,0 +1,39 @@
+import io
+
+from rich.console import Console
+
+from onnxval.report import Change, Comparison, DetectionReport, Divergence, NodeReport, Report
+from onnxval.views.terminal import print_report
+
+
+def printed(comparison, **options):
+    console = Console(file=io.StringIO(), width=120)
+    print_report(Report("m.onnx", comparisons=[comparison]), console, **options)
+    return console.file.getvalue()
+
+
+def faulty(name, count=1):
+    names = [name, *(f"n{index}" for index in range(1, count))]
+    divergent = Divergence(name, "Conv", [name], "triton", "kernel", confirmed=True, description="it is wrong")
+    nodes = [NodeReport(each, "Conv", "triton", "fault") for each in names]
+    return Comparison("cpu", "triton", "fault", "wrong", first_divergent=divergent, faults=names, nodes=nodes)
+
+
+def test_the_answer_comes_first_and_fits_one_screen():
+    comparison = faulty("first", count=500)
+    comparison.detections = DetectionReport("boxes", "assumed", changes=[Change("dropped", None, None)] * 500)
+    comparison.notes = [f"note {index}" for index in range(500)]
+    lines = printed(comparison).splitlines()
+    assert lines[0].split()[:4] == ["cpu", "vs", "triton", "FAULT"]
+    assert "first (Conv) on triton" in lines[1]
+    assert len(lines) <= 24
+
+
+def test_verbose_lists_every_node():
+    assert "n499" in printed(faulty("first", count=500), verbose=True).splitlines()[-2]
+
+
+def test_a_name_stays_text():
+    text = printed(faulty("[red]x\x1b[2J\n:smile:"), verbose=True)
+    assert "\x1b" not in text
+    assert text.count(r"[red]x\x1b[2J\n:smile:") == 2
