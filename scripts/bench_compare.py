@@ -25,7 +25,8 @@ first, second, inputs, provider = sys.argv[1:]
 def runner(path, provider, name):
     model = BytesFromOnnx(ModifyOutputs(onnx.load(path), outputs=constants.MARK_ALL))
     return OnnxrtRunner(SessionFromOnnx(model, providers=[provider]), name=name)
-results = Comparator.run([runner(first, "cpu", "a"), runner(second, provider, "b")], data_loader=[dict(np.load(inputs))])
+runners = [runner(first, "cpu", "a"), runner(second, provider, "b")]
+results = Comparator.run(runners, data_loader=[dict(np.load(inputs))])
 Comparator.compare_accuracy(results)
 """
 BARE = """
@@ -96,19 +97,8 @@ def twin(folder: Path, path: Path, peers: bool) -> None:
     wrong, inputs = folder / "wrong.onnx", path.with_suffix(".npz")
     onnx.save(model, wrong)
     click.echo(f"one wrong weight in {node.name}")
-    onnxval_row(
-        "onnxval --memory 1GB",
-        folder,
-        path,
-        "--against",
-        wrong,
-        "--inputs",
-        inputs,
-        "--providers",
-        "cpu",
-        "--memory",
-        "1GB",
-    )
+    arguments = (path, "--against", wrong, "--inputs", inputs, "--providers", "cpu", "--memory", "1GB")
+    onnxval_row("onnxval --memory 1GB", folder, *arguments)
     peer_rows(peers, path, wrong, inputs, "cpu")
 
 
@@ -165,9 +155,8 @@ def samples(folder: Path, path: Path, providers: str, count: int) -> None:
     found = onnxval.compare(path, providers, drawn, progress=note).comparisons[0]
     ours = marks[-1] - marks[0]
     click.echo(f"{count} samples: plain {plain:.1f} s, onnxval {ours:.1f} s ({ours / plain:.2f}×)")
-    click.echo(
-        f"then {time.perf_counter() - marks[-1]:.1f} s to inspect {len(found.samples.inspected)}; {len(found.samples.changed)} changed"
-    )
+    inspected, changed = len(found.samples.inspected), len(found.samples.changed)
+    click.echo(f"then {time.perf_counter() - marks[-1]:.1f} s to inspect {inspected}; {changed} changed")
 
 
 @main.command()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,9 @@ def compare(json_file: Path | None, html_file: Path | None, verbose: bool, **arg
     from onnxval.views.progress import progress_bar
     from onnxval.views.terminal import print_report
 
-    options.check_outputs([json_file, html_file], [arguments["model"], arguments["against"], arguments["inputs"]])
+    recordings = re.findall(r"recorded:([^,]+)", arguments["providers"] or "", re.IGNORECASE)
+    read = [arguments[name] for name in ("model", "against", "inputs", "kernels")]
+    options.check_outputs([json_file, html_file], [*read, *recordings])
     with progress_bar() as progress:
         report = run(**arguments, picture=html_file is not None, progress=progress)
     try:

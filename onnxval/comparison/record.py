@@ -31,7 +31,7 @@ def record(
     progress: Progress | None = None,
     **sampling: Any,
 ) -> int:
-    """Returns the number of samples saved. `sampling` takes iterations, seed, input_shapes, val_range and preprocess."""
+    """Returns how many samples were saved. `sampling` has iterations, seed, input_shapes, val_range and preprocess."""
     spec, *more = parse_providers(provider)
     if more or spec.name == "recorded":
         raise InputError("a recording is made of one provider that runs here, such as --provider cuda")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import TracebackType
@@ -111,6 +111,9 @@ class Crew(ExitStack):
         futures = [self._threads.submit(action, runner) for runner in runners]
         self._started = [future for future in self._started if not future.done()] + futures
         return futures
+
+    def wait(self) -> None:
+        wait(self._started)
 
     def __enter__(self) -> Self:
         return self

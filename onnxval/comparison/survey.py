@@ -108,6 +108,7 @@ def survey(
             if tally.failed is None:
                 tally.add(_keep(sample, expected, runner, outputs[runner], gate), options.inspect)
         if all(tally.failed for tally in tallies.values()):
+            crew.wait()  # No session may be used from two threads at once.
             break
     return [_conclude(reference, runner, tally, gate, source, options) for runner, tally in tallies.items()]
 
@@ -126,11 +127,7 @@ def _run_all(
         following = next(samples, None)
         outputs = {runner: future.result() for runner, future in zip(runners, running, strict=True)}
         running = start(following)
-        try:
-            yield sample, outputs
-        finally:
-            for future in running:
-                future.exception()  # No session may be used from two threads at once.
+        yield sample, outputs
         sample = following
 
 

@@ -10,10 +10,11 @@ from onnxval.errors import ProviderError
 from onnxval.explain.causes import Diagnosis, diagnose, varies, varying_nodes
 from onnxval.explain.chains import Chains, largest_contributors
 from onnxval.explain.cures import find_cure
+from onnxval.explain.rewrites import lasting_errors, wrong_rewrites
 from onnxval.explain.trial import Trial
 from onnxval.judge.difference import heat_map, same_bits
 from onnxval.judge.findings import Findings
-from onnxval.judge.gate import Results, all_nan, has_non_finite
+from onnxval.judge.gate import GATE, Results, all_nan, has_non_finite
 from onnxval.judge.trace import CANDIDATE, REFERENCE
 from onnxval.judge.walk import walk
 from onnxval.load.lineage import ancestors, descendants
@@ -40,6 +41,8 @@ def inspect_sample(
         assert error is not None
         return _after_failure(trial, error)
     findings = trial.walk(find_non_finite=any(map(has_non_finite, trial.outputs.values())))
+    if trial.settings.twins and not findings.faults and findings.failure is None:
+        findings.replace_faults(wrong_rewrites(trial, findings, results))
     explain = worth_explaining(findings)
     diagnosis = diagnose(trial, findings, repeat) if explain else Diagnosis(findings)
     findings = diagnosis.findings
@@ -167,7 +170,7 @@ def _set_fault(comparison: Comparison, trial: Trial, diagnosis: Diagnosis) -> No
 def _set_change(comparison: Comparison, trial: Trial, diagnosis: Diagnosis, chains: Chains, results: Results) -> None:
     findings = diagnosis.findings
     decider = chains.explain(results)
-    overflow = _first_overflow(findings, results)
+    overflow = _first_overflow(trial, findings, results)
     if decider is not None and overflow is None:
         flip = decider.flip
         comparison.verdict = "flip"
@@ -219,17 +222,20 @@ def _precision_cause(findings: Findings, name: str) -> tuple[str, int] | None:
     return "low-precision", REFERENCE if only_reference else CANDIDATE
 
 
-def _first_overflow(findings: Findings, results: Results) -> tuple[str, int] | None:
-    """The first node whose output is NaN or infinite on one side only."""
+def _first_overflow(trial: Trial, findings: Findings, results: Results) -> tuple[str, int] | None:
+    """The first node whose output is NaN or infinite on one side only, unless that dies away, as a mask's does."""
+    lasting = lasting_errors(trial.candidate.model.graph, findings)
+    harmless = min(results.severity or GATE, GATE) / 2
     for node in findings.nodes.values():
         found = node.accumulated
-        if found and (found.nan_mismatches or found.inf_mismatches) and not found.mismatch:
+        if node.name in findings.overflows and found and (found.nan_mismatches or found.inf_mismatches):
+            if lasting[findings.outer.get(node.name, node.name)] < harmless:
+                continue
             if node.status == "flip" or any(
                 flip.kind != "round" for flip in findings.flips[:1] if _is_before(findings, flip.node, node.name)
             ):
                 return None
-            role = REFERENCE if REFERENCE in findings.non_finite and CANDIDATE not in findings.non_finite else CANDIDATE
-            return node.name, role
+            return node.name, findings.overflows[node.name]
     return None
 
 
@@ -240,7 +246,7 @@ def _is_before(findings: Findings, first: str, second: str) -> bool:
 def _first_difference(findings: Findings) -> str | None:
     """Inside a fused region nothing is compared, so its first node that is not plainly the same stands for it."""
     for node in findings.nodes.values():
-        if node.accumulated is not None and node.accumulated.differing:
+        if node.status == "fault" or (node.accumulated is not None and node.accumulated.differing):
             return next((name for name in node.region if findings.nodes[name].status != "identical"), node.name)
     return None
 

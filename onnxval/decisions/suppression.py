@@ -12,6 +12,9 @@ from onnxval.decisions.margins import MAX_FLIPS, Side, Site, counted, widen
 from onnxval.decisions.selection import Cause, Contest, Selection
 from onnxval.report import Flip
 
+# Tracing one box takes a pass over all that were kept, and a two-stage detector keeps tens of thousands.
+_MOST_TRACED = 200
+
 
 def find_flips(node: ir.Node, reference: Side, candidate: Side) -> list[Flip]:
     if np.array_equal(reference.outputs[0], candidate.outputs[0]):
@@ -19,7 +22,7 @@ def find_flips(node: ir.Node, reference: Side, candidate: Side) -> list[Flip]:
     roots: list[tuple[Contest, Cause]] = []
     swaps: list[tuple[Contest, Cause]] = []
     for contest in contests(node, reference, candidate):
-        causes = filter(None, map(contest.root_cause, contest.disputed().tolist()))
+        causes = filter(None, map(contest.root_cause, contest.disputed()[:_MOST_TRACED].tolist()))
         distinct = {cause.key: cause for cause in causes}
         roots += [(contest, cause) for cause in distinct.values()]
         if swap := contest.first_swap():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from onnxval.judge.gate import Results
 from onnxval.judge.trace import CANDIDATE
 from onnxval.judge.twins import size_of
 from onnxval.load.lineage import ancestors, descendants
+from onnxval.load.model import Value
 from onnxval.report import Change, Flip
 
 _MOST_SOURCES = 3
@@ -47,13 +49,14 @@ class Chains:
 
     def __init__(self, trial: Trial, findings: Findings, experiment: bool):
         self._trial, self._findings = trial, findings
+        self._experiment = experiment and not trial.candidate.is_recording
         self._graph = trial.candidate.model.graph
         self._nodes = {node.name or "": node for node in self._graph}
         self._position = {name: index for index, name in enumerate(self._nodes)}
         # The tensors to force, each with the position of its node.
         self._forcible: dict[str, int] = {}
         self._aligned: Results | None = None
-        if experiment and findings.decisions and not trial.candidate.is_recording:
+        if self._experiment and findings.decisions:
             try:
                 self._realign()
             except ProviderError as error:
@@ -125,6 +128,9 @@ class Chains:
     def _forced_through(self, position: int) -> Results:
         """The results when every decision up to this node is the reference's, and later ones are free."""
         choices = {name: self._findings.choices[name] for name, at in self._forcible.items() if at <= position}
+        return self._results_forcing(choices)
+
+    def _results_forcing(self, choices: dict[str, Value]) -> Results:
         self._trial.announce("finding the deciding node")
         with forced(self._trial.candidate, choices) as subject:
             return self._trial.results({CANDIDATE: forced_outputs(subject, self._trial.candidate.model)})
@@ -149,7 +155,22 @@ class Chains:
             last = [flip for flip in untested if flip.node == untested[-1].node]
             return Decider(self._locate(change, untested) or _most_telling(last), confirmed=False)
         jumps = [flip for flip in flips if flip.node not in choosing and self._jumps(flip.node)]
+        if self._experiment and any(flip.node in self._findings.roundings for flip in jumps):
+            with contextlib.suppress(ProviderError):
+                for flip in (flip for flip in flips if flip.node in self._findings.roundings):
+                    if not persists(self._rounded_through(flip.node)):
+                        return Decider(flip, confirmed=True)
+                jumps = [flip for flip in jumps if flip.node not in self._findings.roundings]
         return Decider(jumps[0], confirmed=False) if jumps else None
+
+    @functools.cache  # noqa: B019
+    def _rounded_through(self, last: str) -> Results:
+        """The results when every choice of rows, and every rounding up to this node, is the reference's."""
+        choices = {name: self._findings.choices[name] for name in self._forcible}
+        for name, value in self._findings.roundings.items():
+            if self._position[name] <= self._position[last]:
+                choices[self._nodes[name].outputs[0].name or ""] = value
+        return self._results_forcing(choices)
 
     def _locate(self, change: Change | None, flips: list[Flip]) -> Flip | None:
         names = {flip.node for flip in flips}

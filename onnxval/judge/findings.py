@@ -47,10 +47,14 @@ class Findings:
     outer: dict[str, str] = field(default_factory=dict)
     # The reference's discrete outputs of nodes that choose rows, by the candidate's names for them.
     choices: dict[str, Value] = field(default_factory=dict)
+    # For the first few nodes that rounded a number to another whole one, the reference's output.
+    roundings: dict[str, Value] = field(default_factory=dict)
     # By role: the regions that are right only in TF32, the first node to make a NaN or infinity, the tapped outputs.
     tf32: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
     non_finite: dict[int, str] = field(default_factory=dict)
     outputs: dict[int, dict[str, Value]] = field(default_factory=dict)
+    # For each node whose output is NaN or infinite on one side only, that side's role.
+    overflows: dict[str, int] = field(default_factory=dict)
     # Nodes whose outputs differ although all that they read is the same.
     origins: list[str] = field(default_factory=list)
     random: list[str] = field(default_factory=list)
@@ -78,6 +82,7 @@ class Findings:
         for own, more in zip(self.tf32, inner.tf32, strict=True):
             own += more
         self.non_finite = inner.non_finite | self.non_finite
+        self.overflows = inner.overflows | self.overflows
         self.not_inspected += inner.not_inspected
         self.notes += inner.notes
         self.heat_map = self.heat_map or inner.heat_map

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
 import torch
 
 from onnxval import decisions
+from onnxval.decisions.rounding import CASTS, TO_WHOLE
 from onnxval.interpreter.tensors import to_numpy
 from onnxval.judge.bodies import has_bodies
 from onnxval.judge.findings import Decision, Findings
@@ -14,6 +16,8 @@ from onnxval.judge.oracle import Unsupported
 from onnxval.judge.own_error import slot_value
 from onnxval.judge.trace import Step
 from onnxval.load.model import Value
+
+_MOST_ROUNDINGS = 8
 
 
 def keep_choices(step: Step, reference: Step, found: Findings) -> None:
@@ -41,6 +45,8 @@ def follow(name: str, step: Step, reference: Step, same_outputs: bool, found: Fi
     found.near_flips += [dataclasses.replace(flip, node=name) for flip in near]
     if flips and selects:
         found.decisions.append(Decision(name, step.node, name, values))
+    if flips and step.node.op_type in TO_WHOLE | CASTS and len(found.roundings) < _MOST_ROUNDINGS:
+        found.roundings[name] = np.array(values[1][0])
     return bool(flips)
 
 

@@ -73,8 +73,8 @@ class Gate:
         atol, rtol = (given.get(name, given.get(output, given.get(""))) for given in (self.atol, self.rtol))
         if atol is None and rtol is None:
             return difference.relative_l2 <= GATE
-        wide = (np.asarray(value).astype(np.float64) for value in (actual, expected))
-        return bool(np.allclose(*wide, rtol=rtol or 0.0, atol=atol or 0.0, equal_nan=True))  # type: ignore[arg-type]
+        actual, expected = (np.asarray(value).astype(np.float64) for value in (actual, expected))
+        return bool(np.allclose(actual, expected, rtol=rtol or 0.0, atol=atol or 0.0, equal_nan=True))
 
 
 def is_real(value: Value) -> bool:

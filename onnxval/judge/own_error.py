@@ -39,6 +39,12 @@ class Judgement:
     def is_wrong(self) -> bool:
         return self.own is not None and self.own.outside > 0
 
+    @property
+    def is_coarse(self) -> bool:
+        """Whether low precision before a quantization moved its output, as no rounding tie could."""
+        reduced = self.own is not None and self.own.precision == "low-precision"
+        return reduced and self.region[-1].op_type == "QuantizeLinear"
+
 
 def is_quantized(node: ir.Node) -> bool:
     return any(
@@ -84,7 +90,7 @@ def estimates_of(step: Step, arithmetic: Arithmetic = PLAIN) -> list[Estimate]:
 
 
 def input_estimates(step: Step, arithmetic: Arithmetic = PLAIN) -> list[Estimate | None]:
-    return [slot and slot_estimate(slot, step.device, arithmetic) for slot in step.inputs]
+    return [slot_estimate(slot, step.device, arithmetic) if slot else None for slot in step.inputs]
 
 
 def slot_estimate(slot: Slot, device: str, arithmetic: Arithmetic = PLAIN) -> Estimate:

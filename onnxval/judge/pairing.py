@@ -48,7 +48,7 @@ def pair_twins(reference: ir.Graph, candidate: ir.Graph) -> Pairing:
     outputs = _boundary(list(reference.outputs), list(candidate.outputs))
     constants = constant_values(reference) | constant_values(candidate)
     named = {value.name: value for node in reference for value in node.outputs if value.name}
-    readers = defaultdict(list)
+    readers: dict[tuple[ir.Value | None, ...], list[ir.Node]] = defaultdict(list)
     for node in reference:
         readers[tuple(_root(value) for value in reads(node) if value not in constants)].append(node)
     claimed: set[ir.Node] = set()
@@ -56,9 +56,9 @@ def pair_twins(reference: ir.Graph, candidate: ir.Graph) -> Pairing:
         if node.outputs[0] in constants:
             continue
         sources = (pairing.tensors.get(_root(value)) for value in reads(node) if value not in constants)
-        alike = [other for other in readers[tuple(v and _root(v) for v in sources)] if other not in claimed]
+        alike = [other for other in readers[tuple(_root(v) if v else None for v in sources)] if other not in claimed]
         namesake = outputs.get(node.outputs[0]) or named.get(node.outputs[0].name or "")
-        partner = _choose(node, alike, namesake and namesake.producer())
+        partner = _choose(node, alike, namesake.producer() if namesake else None)
         if partner is not None:
             claimed.add(partner)
             pairing.partners[node] = partner
@@ -100,7 +100,7 @@ def _choose(node: ir.Node, alike: list[ir.Node], namesake: ir.Node | None) -> ir
 
 
 def _stored(node: ir.Node) -> list[ir.TensorProtocol | None]:
-    return [value and ir.convenience.get_const_tensor(value) for value in node.inputs]
+    return [ir.convenience.get_const_tensor(value) if value else None for value in node.inputs]
 
 
 def _weights(node: ir.Node) -> list[bytes | None]:
@@ -108,7 +108,7 @@ def _weights(node: ir.Node) -> list[bytes | None]:
 
 
 def _shapes(node: ir.Node) -> list[tuple[int, ...] | None]:
-    return [None if tensor is None else tensor.shape.numpy() for tensor in _stored(node)]
+    return [None if tensor is None else tuple(tensor.shape.numpy()) for tensor in _stored(node)]
 
 
 def _root(value: ir.Value) -> ir.Value:

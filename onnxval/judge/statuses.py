@@ -53,7 +53,8 @@ def settle_statuses(graph: ir.Graph, facts: dict[str, NodeFacts], found: Finding
         else:
             inherits = inherits or bool({"precision", "flip", "fault"} & fact.inner)
             report.status = "inherited" if inherits else "rounding"
-        if report.status in ("fault", "flip", "precision") or (inherits and report.status != "identical"):
+        is_source = report.status in ("fault", "flip", "precision") or report.name in found.random
+        if is_source or (inherits and report.status != "identical"):
             off.add(node)
         arriving = max((errors.get(source, 0.0) for source in sources), default=0.0)
         errors[node] = arriving if report.accumulated is None else report.accumulated.relative_l2

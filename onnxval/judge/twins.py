@@ -9,7 +9,6 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxval.judge import oracle
 from onnxval.judge.difference import is_float, measure, same_bits
 from onnxval.judge.findings import Fault
 from onnxval.judge.oracle import Unsupported
@@ -21,15 +20,16 @@ from onnxval.load.model import subgraphs
 from onnxval.report import Difference
 
 # Exporters fold constants in different orders. This is far above that, and far below a gain of 1.0001.
-_REEXPORT = 2.0**-17
+REEXPORT = 2.0**-17
 # float16 converters clamp weights to these magnitudes.
 _SMALLEST_HALF, _LARGEST_HALVES = 2e-7, (1e4, 65504.0)
 # Where the error falls this many times at a rewritten node, the two graphs have rejoined.
-_COLLAPSE = 10
+COLLAPSE = 10
 _OUTPUT_SCALE = {"QuantizeLinear": 1, "DynamicQuantizeLinear": None, "QLinearConcat": 0, "QGemm": 7} | dict.fromkeys(
     ["QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"], 6
 )
 _UNARY_OUTPUT_SCALE = 3
+_ROUND_NUMBERS = 8
 _CARRY_WEIGHTS = {"Constant", "Identity", "Cast", "Transpose", "Reshape", "Unsqueeze", "Squeeze", "Expand"} | {
     "QuantizeLinear",
     "DequantizeLinear",
@@ -66,7 +66,7 @@ class TwinChanges:
             )
         if accumulated is not None:
             error = size_of(accumulated)
-            kept = (name for name, each in carried.items() if not (each.rewritten and error * _COLLAPSE < each.error))
+            kept = (name for name, each in carried.items() if not (each.rewritten and error * COLLAPSE < each.error))
             carried = dict.fromkeys(kept, _Suspicion(error, False)) if accumulated.differing else {}
         if carried:
             self._carried.update(dict.fromkeys(step.node.outputs, carried))
@@ -144,10 +144,10 @@ def _compare_weights(slots: list[Slot], declared: list[ir.Value], device: str) -
     if is_float(actual.held) and is_float(expected.held):
         a, b = expected.held.double(), actual.held.double()
         gap = (a - b).abs().masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)
-        if (gap <= _REEXPORT * a.abs()).all():
+        if (gap <= REEXPORT * a.abs()).all():
             return None, False
         halves = not HALF_TYPES.keys().isdisjoint([actual.dtype, expected.dtype])
-        if _quantizing_explains(a, gap, declared, halves) or _casting_explains(a, b, gap):
+        if _quantizing_explains(a, gap, declared, halves) or _casting_explains(a, b, gap, declared):
             return None, True
     text = f"its weight {name} differs in {difference.differing:,} of {difference.elements:,} elements"
     if difference.actual is not None and difference.expected is not None:
@@ -167,13 +167,19 @@ def _quantizing_explains(a: torch.Tensor, gap: torch.Tensor, declared: list[ir.V
     return level > 0 and bool((gap <= level + 2.0**-10 * a.abs()).all())
 
 
-def _casting_explains(a: torch.Tensor, b: torch.Tensor, gap: torch.Tensor) -> bool:
+def _casting_explains(a: torch.Tensor, b: torch.Tensor, gap: torch.Tensor, declared: list[ir.Value]) -> bool:
+    # A 0.5, or a gain of all ones, fits any type. So the reference counts as the one cast only on more evidence.
+    stored = [declared[1], *(value for node in upstream([declared[1].producer()]) for value in node.inputs)]
+    tensors = (value and ir.convenience.get_const_tensor(value) for value in stored)
+    maybe_cast = (
+        any(tensor is not None and tensor.dtype in HALF_TYPES for tensor in tensors) or len(a.unique()) > _ROUND_NUMBERS
+    )
     clamped = torch.zeros_like(gap, dtype=torch.bool)
     for largest in _LARGEST_HALVES:
         clamped |= (torch.minimum(a.abs(), b.abs()) == largest) & (a.sign() == b.sign())
     for half in HALF_TYPES.values():
         # One side holds only values of the narrow type, whatever type it stores them in.
-        fits = any(((x.to(half).double() == x) | x.isnan()).all() for x in (a, b))
+        fits = any(((x.to(half).double() == x) | x.isnan()).all() for x in ((b, a) if maybe_cast else (b,)))
         cast = (a.to(half) == b.to(half)) | (gap <= _SMALLEST_HALF) | clamped
         if fits and (cast | (gap <= torch.finfo(half).eps * 0.501 * a.abs())).all():
             return True
@@ -185,8 +191,9 @@ def _effect(step: Step, partner: Step) -> float:
     try:
         data = iter([slot for slot in step.inputs if slot is not None and not slot.constant])
         slots = [slot if slot is None or slot.constant else next(data, slot) for slot in partner.inputs]
-        inputs = [slot and slot_estimate(slot, step.device) for slot in slots]
-        pairs = list(zip(oracle.estimate(partner.node, inputs), estimates_of(step), strict=False))
+        given = {value: slot for value, slot in zip(partner.node.inputs, slots, strict=True) if value and slot}
+        unchanged = dataclasses.replace(partner, index=step.index, slots=given, estimates={})
+        pairs = list(zip(estimates_of(unchanged), estimates_of(step), strict=False))
     except Unsupported:
         return 0.0
     effect = 0.0
@@ -197,6 +204,6 @@ def _effect(step: Step, partner: Step) -> float:
             if is_float(expected.held) and difference.elements
             else 0
         )
-        if size_of(difference) >= 1 or difference.max_abs > _REEXPORT * largest:
+        if size_of(difference) >= 1 or difference.max_abs > REEXPORT * largest:
             effect = max(effect, size_of(difference))
     return effect

@@ -57,6 +57,10 @@ def walk(reference: Subject | None, candidate: Subject, settings: WalkSettings, 
     return found
 
 
+def _count_non_finite(step: Step) -> int:
+    return sum(int((~tensor.isfinite()).sum()) for tensor in step.observed.values() if is_float(tensor))
+
+
 class _Walk:
     def __init__(self, reference: Subject | None, candidate: Subject, settings: WalkSettings, prefix: str):
         self._reference, self._candidate, self._settings, self._prefix = reference, candidate, settings, prefix
@@ -110,6 +114,8 @@ class _Walk:
             sides.append((other, self._reference))
             report.reference_ran_on = self._ran_on(other, self._reference)
             report.accumulated = accumulated_error(step, other, self._pairing, self._settings.twins)
+            if report.accumulated and (report.accumulated.nan_mismatches or report.accumulated.inf_mismatches):
+                self._found.overflows[name] = max(sides, key=lambda side: _count_non_finite(side[0]))[1].role
             all_compared = report.accumulated is not None and step.observed.keys() == other.observed.keys()
             same_outputs = all_compared and report.accumulated is not None and not report.accumulated.differing
         partner = other if step.node in self._pairing.partners else None
@@ -128,7 +134,7 @@ class _Walk:
             self._judge_sides(sides, facts)
         if partner is not None and partner.node.op_type == step.node.op_type and not step.constant:
             following.keep_choices(step, partner, self._found)
-            if not any(judgement.is_wrong for judgement, _ in facts.judgements):
+            if not any(judgement.is_wrong or judgement.is_coarse for judgement, _ in facts.judgements):
                 facts.flipped = following.follow(name, step, partner, same_outputs, self._found)
 
     def _ran_on(self, step: Step, subject: Subject) -> str:

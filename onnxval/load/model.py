@@ -157,7 +157,7 @@ def _normalise(loaded: Model, label: str) -> Model:
     functions = [function for function in model.functions.values() if function.domain != CUSTOM_DOMAIN]
     loaded.rewritten |= bool(functions) or not all(node.name for node in model.graph.all_nodes())
     loaded.rewritten |= any(MAP_TYPE in value.metadata_props for value in model.graph.inputs)
-    for graph in (model.graph, *functions):
+    for graph in (model.graph, *(function.graph for function in functions)):
         name_nodes(graph)
     if functions:
         inline_functions(model, CUSTOM_DOMAIN, label)

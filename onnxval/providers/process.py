@@ -12,7 +12,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ _READ_AT_START = ("CUDA_", "NVIDIA_", "ORT_", "TRITON_", "PYTHONPATH")
 
 
 class Worker:
-    def __init__(self, key: Hashable):
+    def __init__(self, key: object):
         self.key = key
         self.scratch = Path(tempfile.mkdtemp(prefix="onnxval-"))
         # The files of user code that it has loaded, and so would not read again.
@@ -40,6 +39,7 @@ class Worker:
             pipesize=_PIPE_BYTES,
             start_new_session=True,  # Ctrl-C is for this process, which then stops its workers.
         )
+        self.pid = self._process.pid
         _living.add(self)
 
     @property
@@ -97,7 +97,7 @@ class Worker:
             self._process.wait(5)
         self.stop()
         code = self._process.returncode
-        if self._timed_out:
+        if self._timed_out and timeout:
             return ProviderError(f"gave no answer in {timeout:g} s and was stopped (--timeout)", "timeout", node)
         cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
         if cause == "SIGKILL":
@@ -110,7 +110,7 @@ _idle: list[Worker] = []
 _lock = threading.Lock()
 
 
-def acquire(key: Hashable) -> Worker:
+def acquire(key: object) -> Worker:
     """An idle worker that was used with the same key, or a new one: importing ORT or torch takes seconds."""
     key = (key, sorted(item for item in os.environ.items() if item[0].startswith(_READ_AT_START)))
     with _lock:

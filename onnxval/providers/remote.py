@@ -7,7 +7,6 @@ import os
 import shutil
 import tempfile
 import threading
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ class RemoteProvider(Provider):
         self._libraries = [_existing(path, "custom operator library") for path in settings.custom_op_libraries]
         self._key = (spec.name, self._kernels and _existing(self._kernels, "kernels file"), self._libraries)
         self._info: dict[str, str] | None = None
-        self._sessions: weakref.WeakSet[RemoteSession] = weakref.WeakSet()
+        self.sessions: set[RemoteSession] = set()
         self._ended = False
         self._lock = threading.Lock()
         # Started now, so that it imports its libraries while the caller reads the model.
@@ -39,7 +38,7 @@ class RemoteProvider(Provider):
 
     def load(self, model: Model, spec: ProviderSpec | None = None) -> Session:
         session = RemoteSession(self, model, spec or self.spec)
-        self._sessions.add(session)
+        self.sessions.add(session)
         return session
 
     def passes(self) -> list[str]:
@@ -79,14 +78,12 @@ class RemoteProvider(Provider):
             return
         self._ended = True
         try:
-            for session in list(self._sessions):
+            for session in list(self.sessions):
                 session.close()
-            if self._info is not None:
-                self._worker.call("reset")
             self._worker.loaded_files = self._libraries + (self._worker.call("module_files") if self._kernels else [])
         except ProviderError:
             self._worker.stop()
-        else:
+        if self._worker.alive:
             process.release(self._worker)
 
     def abort(self) -> None:
@@ -153,6 +150,7 @@ class RemoteSession(Session):
             with contextlib.suppress(ProviderError):
                 self._worker.call("unload", self._handle)
         self._worker = None
+        self._provider.sessions.discard(self)
         if self._copy is not None:
             shutil.rmtree(self._copy, ignore_errors=True)
 

@@ -12,6 +12,7 @@ from onnxval.errors import InputError, ProviderError
 OPT_LEVELS = ("none", "basic", "extended", "all")
 _OWN_PROVIDERS = ("triton", "reference", "recorded")
 _NICKNAMES = {"gpu": "cuda", "trt": "tensorrt", "ort": "cpu", "onnxrt": "cpu", "directml": "dml"}
+_MOST_THREADS = 1024
 _SWITCH = {"on": "on", "1": "on", "true": "on", "off": "off", "0": "off", "false": "off"}
 _CHOICES = {"opt": OPT_LEVELS, "tf32": ("on", "off"), "kernels": ("default", "all")}
 _KNOWN_OPTIONS = {"triton": ("kernels", "cpu"), "reference": (), "cpu": ("opt", "disable", "threads")}
@@ -120,8 +121,8 @@ def _parse_option(provider: str, text: str) -> tuple[str, str]:
         value = _SWITCH.get(value.lower(), value) if key == "tf32" else value.lower()
         if value not in _CHOICES[key]:
             raise InputError(f"{provider}:{key}={value} is unknown: {key} is one of {', '.join(_CHOICES[key])}")
-    if key == "threads" and not value.isdecimal():
-        raise InputError(f"{provider}:threads={value} is not a whole number")
+    if key == "threads" and not (value.isdecimal() and int(value) <= _MOST_THREADS):
+        raise InputError(f"{provider}:threads={value} is not a whole number up to {_MOST_THREADS}")
     # These providers would ignore an option that they do not know. None of them uses TF32, so "off" is true of all.
     known = _KNOWN_OPTIONS.get(provider)
     is_config = provider == "cpu" and "." in key

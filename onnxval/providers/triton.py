@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 import torch
 
-from onnxval.errors import ProviderError
+from onnxval.errors import InputError, ProviderError
 from onnxval.interpreter.run import FALLBACK, Interpreter
 from onnxval.interpreter.table import OPERATORS, Table
 from onnxval.interpreter.tensors import to_numpy
@@ -56,6 +56,9 @@ class TritonProvider(Provider):
         if self._user is not None:
             layers.insert(0, (USER, self._user))
         interpreter = Interpreter(model, "cuda" if self._compiled else "cpu", layers)
+        names = {node.name for node in model.graph}
+        if unknown := [name for name in spec.cpu_nodes if name not in names and "/" not in name]:
+            raise InputError(f"{spec}: the model has no node called {unknown[0]!r}")
         interpreter.on_cpu.update(spec.cpu_nodes)
         interpreter.libraries = self.settings.custom_op_libraries
         return TritonSession(interpreter, self._user, self._on_node)
@@ -67,12 +70,11 @@ class TritonSession(Session):
         self._graph = interpreter.model.graph
 
     def run(self, inputs: Arrays) -> dict[str, Value]:
-        wanted = {value.name for value in self._graph.outputs}
+        wanted = [value.name or "" for value in self._graph.outputs]
         found = {name: to_numpy(value) for name, value in self._steps(inputs) if name in wanted}
-        given = {
-            value.name: value.const_value.numpy() for value in self._graph.outputs if value.const_value is not None
-        }
-        return {value.name or "": {**given, **inputs, **found}[value.name] for value in self._graph.outputs}
+        stored = {v.name or "": v.const_value.numpy() for v in self._graph.outputs if v.const_value is not None}
+        known = {**stored, **inputs, **found}
+        return {name: known[name] for name in wanted}
 
     def tap(self, inputs: Arrays, budget: int) -> Tap:
         names = frozenset(name for node in self._graph for name in output_names(node) if name)
@@ -90,7 +92,9 @@ class TritonSession(Session):
 
     def idle_reason(self) -> str | None:
         ran = self._interpreter.layer_calls
-        unused = sorted({entry.op_type for entry in self._user or () if not ran[USER, entry.op_type]})
+        # A kernel whose nodes were moved to the CPU on request is not idle by mistake.
+        moved = {node.op_type for node in self._graph if node.name in self._interpreter.on_cpu}
+        unused = sorted({entry.op_type for entry in self._user or () if not ran[USER, entry.op_type]} - moved)
         if unused:
             return f"the given kernel for {', '.join(unused)} never ran: no node of the model called it"
         if all(label == FALLBACK for label, _ in ran):

@@ -49,8 +49,8 @@ def test_the_wrong_side_is_blamed_even_if_it_is_the_reference(providers):
 def test_the_cure_is_a_provider_that_passes():
     kernels = {"Tanh": lambda x: x.tanh() * 2}
     cure = onnxval.compare(chain(), ["cpu", "triton"], {"x": X}, kernels=kernels).comparisons[0].cure
-    cured = onnxval.compare(chain(), ["cpu", cure.provider], {"x": X}).comparisons[0]
-    assert (cured.faults, cured.nodes[1].ran_on) == ([], "cpu")
+    cured = onnxval.compare(chain(), ["cpu", cure.provider], {"x": X}, kernels=kernels)
+    assert (cured.exit_code, cured.comparisons[0].nodes[1].ran_on) == (0, "cpu")
 
 
 def test_a_kernel_that_varies_is_nondeterminism():

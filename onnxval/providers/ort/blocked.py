@@ -55,7 +55,7 @@ class BlockedTensors:
         split = [name for name in blocked if name in self._split]
         if node.op_type == "Reshape" and split:
             if name := self._split[split[0]]:
-                self.names[output] = name
+                self._name(output, name)
             return
         if node.op_type == "Reshape" or split:
             self._split[output] = self._kept_name(node) if split else None
@@ -66,7 +66,12 @@ class BlockedTensors:
             self._channels[output] = self._filters(hint[1].removeprefix(WIDENED))
             name = name if self._channels[output] else None
         if name is not None:
-            self.names[output] = WIDENED + name if hint and hint[1].startswith(WIDENED) else name
+            self._name(output, name, bool(hint and hint[1].startswith(WIDENED)))
+
+    def _name(self, blocked: str, name: str, widened: bool = False) -> None:
+        """Blocked tensors are always float32, whatever the graph says."""
+        is_half = name in self._types and self._types[name].elem_type == onnx.TensorProto.FLOAT16
+        self.names[blocked] = WIDENED + name if widened or is_half else name
 
     def _kept_name(self, node: onnx.NodeProto) -> str | None:
         """Element-wise nodes keep their own names; a fused one is called `<its last node>/<Pass>/`."""
@@ -105,5 +110,5 @@ def _block_size() -> int:
     text = f'<ir_version: 8, opset_import: ["": 13, "{DOMAIN}": 1]> g (float[1,64,1,2] x) => (float[1,64,1,2] y) '
     model = onnx.parser.parse_model(text + f"{{ y = {DOMAIN}.ReorderInput(x) }}")
     session = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    second_pixel = np.tile(np.float32([0, 1]), (1, 64, 1, 1))
+    second_pixel = np.tile(np.array([0, 1], np.float32), (1, 64, 1, 1))
     return int(session.run(None, {"x": second_pixel})[0].argmax())

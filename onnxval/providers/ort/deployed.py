@@ -11,6 +11,7 @@ import onnx
 
 from onnxval.load.model import Value
 from onnxval.providers.ort.blocked import WIDENED, BlockedTensors
+from onnxval.providers.ort.quantized import QuantizedTensors, is_regridded
 from onnxval.providers.ort.repair import repair
 from onnxval.providers.windows import node_reads
 
@@ -24,11 +25,13 @@ class DeployedGraph:
         self._types = types
         self._producers = {name: node for node in original.graph.node for name in node.output if name}
         self._blocked = BlockedTensors(graph, original.graph, types)
+        self._quantized = QuantizedTensors(graph, original.graph, types)
+        self._renamed = self._blocked.names | self._quantized.names
         self._outputs = {info.name for info in original.graph.output}
         self._original, self.loose = self._match(graph)
         self.names = frozenset(self._original.values())
         self.widened = frozenset(
-            plain for name, plain in self._original.items() if self._blocked.names.get(name, name) != plain
+            plain for name, plain in self._original.items() if self._renamed.get(name, name) != plain
         )
         self.nodes = self._ordered(graph)
 
@@ -37,6 +40,8 @@ class DeployedGraph:
         if original is None:
             return
         value = self._blocked.plain(name, value)
+        if name in self._quantized.channels_last:
+            value = np.ascontiguousarray(np.moveaxis(value, -1, 1))
         kind = self._types.get(original)
         if kind is not None and kind.elem_type == onnx.TensorProto.INT8 and value.dtype == np.uint8:
             value = (value ^ np.uint8(128)).view(np.int8)  # ORT shifts int8 activations to uint8.
@@ -56,7 +61,7 @@ class DeployedGraph:
         return {node: self._producers[plain].name for node, plain in made if plain in self._producers}
 
     def _plain_name(self, name: str) -> str:
-        return self._blocked.names.get(name, name).removeprefix(WIDENED)
+        return self._renamed.get(name, name).removeprefix(WIDENED)
 
     def _match(self, graph: onnx.GraphProto) -> tuple[dict[str, str], frozenset[str]]:
         """For each original tensor, the one deployed tensor that its consumers read."""
@@ -73,8 +78,9 @@ class DeployedGraph:
         for node in graph.node:
             for name in node.output:
                 plain = self._plain_name(name)
-                if plain in self._producers and (plain in self._outputs or requantized.isdisjoint(node.input)):
-                    is_wide = self._blocked.names.get(name, name) != plain
+                is_same = requantized.isdisjoint(node.input) and not is_regridded(node)
+                if plain in self._producers and (plain in self._outputs or is_same):
+                    is_wide = self._renamed.get(name, name) != plain
                     # A later, unblocked copy replaces the blocked one.
                     (wide if is_wide else narrow)[plain] = name
         made_by = {name: node for node in graph.node for name in node.output}

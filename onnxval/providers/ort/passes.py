@@ -23,14 +23,17 @@ _INFO = 1
 
 
 def pass_names(spec: ProviderSpec, execution_provider: str) -> list[str]:
-    """Every pass that the installed ORT runs for this provider, with the rule-based groups last."""
+    """Every pass that the installed ORT runs for this provider, the likeliest culprits first.
+
+    A pass that only removes idle nodes clears the way for others, so disabling it may cure what it did not cause.
+    """
     plain = ProviderSpec(spec.name, spec.session_config)
     options = sessions.session_options(plain, (), {})
     options.log_severity_level = _INFO
     with sessions.captured_output() as lines:
         sessions.create(sessions.probe_model(), options, plain, execution_provider)
     logged = dict.fromkeys(re.findall(r"GraphTransformer (\w+) modified", "\n".join(lines)))
-    return sorted([*_RULES.split(), *logged], key=lambda name: "RuleBased" in name)
+    return sorted([*_RULES.split(), *logged], key=lambda name: ("RuleBased" in name, "Eliminat" in name))
 
 
 def check_names(names: Iterable[str], known: list[str]) -> None:

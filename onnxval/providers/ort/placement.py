@@ -24,11 +24,10 @@ def placement_of(graph: ir.Graph, assigned: Sequence[tuple[str, str]]) -> dict[s
         values = reads(node)
         sources = [placement[producer.name or ""] for value in values if (producer := value.producer())]
         feeding = [label for label in sources if label != FOLDED]
+        constant = not feeding and all(value.producer() or value.is_initializer() for value in values)
         if name in listed:
             placement[name] = listed[name]
-        elif not feeding and all(value.producer() or value.is_initializer() for value in values):
-            placement[name] = FOLDED
-        elif node.op_type in ("Shape", "Size"):
+        elif constant or node.op_type in ("Shape", "Size"):
             placement[name] = FOLDED
         else:
             placement[name] = " or ".join(

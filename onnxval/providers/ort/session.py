@@ -91,7 +91,9 @@ class OrtSession(Session):
             model, folder = self._save_deployed()
         except ProviderError as error:
             model, folder = serialise(load_model(self._path).onnx), self._folder
-            notes.append(f"ONNX Runtime could not save or reload its optimized graph, so the original was tapped ({error})")
+            notes.append(
+                f"ONNX Runtime could not save or reload its optimized graph, so the original was tapped ({error})"
+            )
         deployed = DeployedGraph(model, self._outline, types)
         spec = self._spec.with_options({"opt": "none"})
 

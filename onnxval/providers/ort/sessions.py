@@ -76,7 +76,7 @@ def run(session: Any, inputs: Arrays, free_memory: bool = False) -> dict[str, Va
     narrow = [info.name for info in outputs if _is_narrow(info.type)]
     raw = narrow and [info.name for info in outputs if info.type.startswith("tensor")]
     plain = [info.name for info in outputs if info.name not in raw]
-    results = {}
+    results: dict[str, Value] = {}
     with explained_errors():
         if raw:
             wrapped = {name: _to_ort(value) for name, value in feeds.items()}

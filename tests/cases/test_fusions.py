@@ -1,0 +1,86 @@
+"""More of each kind: ORT's wrong rewrites are faults, and its right ones never are."""
+
+import numpy as np
+import pytest
+
+import onnxval
+from fusions import GRAPHS
+from onnxval.load.model import load_model
+from onnxval.providers import open_provider
+from reported import require_difference
+
+PROVIDERS = "cpu:opt=none,cpu"
+QDQ = "QDQSelectorActionTransformer"
+
+
+def both(name):
+    return [f"uint8 {name}", f"int8 {name}"]
+
+
+# The guilty pass, and the operators of the region.
+WRONG = {
+    "Pad, MaxPool 2x2": ("Pad_Fusion", "Pad MaxPool"),
+    "Pad, MaxPool with ceil_mode": ("Pad_Fusion", "Pad MaxPool"),
+    "Pad, Cast, MaxPool": ("Pad_Fusion", "Pad Cast MaxPool"),
+    "Transpose, MatMul of a vector": ("MatmulTransposeFusion", "Transpose MatMul"),
+    "LayerNorm of a fourth power": ("LayerNormFusionL1", "ReduceMean Sub Pow ReduceMean Add Sqrt Div Mul Add"),
+    **dict.fromkeys(both("two grids in a row"), ("DoubleQDQPairsRemover", "QuantizeLinear DequantizeLinear " * 2)),
+    **dict.fromkeys(
+        both("two grids, fine first"),
+        ("DoubleQDQPairsRemover", "QuantizeLinear DequantizeLinear Identity QuantizeLinear DequantizeLinear"),
+    ),
+    **dict.fromkeys(both("Softmax on a coarse grid"), (QDQ, "DequantizeLinear Softmax QuantizeLinear")),
+    **dict.fromkeys(both("AveragePool, ceil_mode"), (QDQ, "DequantizeLinear AveragePool QuantizeLinear")),
+}
+TIES = [name for name in GRAPHS if "on ties" in name and name != "int8 Add on ties"]
+COARSE = ["int4 MatMul", "float16 Conv chain", *both("Conv with float weights")]
+
+
+def judged(name, **options):
+    model, inputs = GRAPHS[name]
+    return onnxval.compare(model, PROVIDERS, inputs, **options).comparisons[0]
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_rewrite_is_blamed_with_its_pass(name):
+    require_difference(PROVIDERS, *GRAPHS[name])
+    guilty, operators = WRONG[name]
+    found = judged(name)
+    first = found.first_divergent
+    assert (found.verdict, first.provider, first.cause, first.optimizers) == ("fault", "cpu", "optimizer", [guilty])
+    assert [node.partition("_")[0] for node in first.region] == operators.split()
+    assert found.cure.provider == f"cpu:disable={guilty}"
+
+
+@pytest.mark.parametrize("name", TIES)
+def test_ties_rounded_the_other_way_are_a_flip(name):
+    require_difference(PROVIDERS, *GRAPHS[name])
+    found = judged(name, atol=1e-4, explain=False)
+    assert (found.verdict, found.first_divergent.op_type, found.faults) == ("flip", "QuantizeLinear", [])
+
+
+@pytest.mark.parametrize("name", COARSE)
+def test_deliberate_low_precision_is_neither_fault_nor_flip(name):
+    require_difference(PROVIDERS, *GRAPHS[name], at_least=1e-4)
+    found = judged(name, atol=0.2)
+    assert (found.verdict, found.first_divergent.cause, found.flips) == ("precision", "low-precision", [])
+
+
+@pytest.mark.parametrize("name", [name for name in GRAPHS if name not in [*WRONG, *TIES, *COARSE]])
+def test_a_right_rewrite_is_judged_and_cleared(name):
+    found = judged(name, explain=False)
+    # Through ten quantized layers, one tie can grow past the gate.
+    assert found.verdict in ("identical", "rounding", "precision", *["flip"] * ("ten Convs" in name))
+    assert [node.name for node in found.nodes if node.status == "unjudged"] == []
+
+
+@pytest.mark.parametrize("name", both("ten Convs"))
+def test_quantized_tensors_are_found_under_their_own_names(name):
+    model, inputs = load_model(GRAPHS[name][0]), GRAPHS[name][1]
+    tapped = []
+    for spec in PROVIDERS.split(","):
+        with open_provider(spec) as provider, provider.load(model) as session:
+            tapped.append({name: np.array(value) for name, value in session.tap(inputs, 1 << 24).tensors})
+    assert {f"a{layer}_q" for layer in range(11)} <= tapped[1].keys()
+    assert tapped[1]["a1_q"].dtype == tapped[0]["a1_q"].dtype
+    np.testing.assert_allclose(tapped[1]["a1_q"].astype(int), tapped[0]["a1_q"].astype(int), atol=1)
