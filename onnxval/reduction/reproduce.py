@@ -5,7 +5,7 @@ Exit codes: 1 it reproduces, 0 it does not, 2 it could not run.
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import os
 import runpy
 import sys
@@ -73,7 +73,9 @@ def on_kernel(side: dict[str, Any]) -> list[Any]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-    if "onnxval" not in sys.modules and importlib.util.find_spec("onnxval") is None:
+    try:
+        importlib.import_module("onnxval")
+    except ImportError:
         # A kernel file needs onnxval only for this decorator.
         sys.modules["onnxval"] = types.ModuleType("onnxval")
         vars(sys.modules["onnxval"])["kernel"] = lambda op_type, domain="": lambda function: function
