@@ -1,22 +1,24 @@
-"""Export torchvision's Mask R-CNN, untrained, with a photo as its input. Needs torchvision and scikit-image.
+"""Export torchvision's Mask R-CNN, untrained, with a photo as its input. Needs torchvision."""
 
-Usage: python scripts/export_mask_rcnn.py FOLDER [SIZE]
-"""
-
-import sys
 from pathlib import Path
 
+import click
 import numpy as np
 import torch
-from skimage import data
+from PIL import Image
 from torchvision.models.detection import maskrcnn_resnet50_fpn
 
 
-def export(folder: Path, size: int) -> None:
+@click.command(help=__doc__)
+@click.argument("photo", type=click.Path(exists=True, dir_okay=False))
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--size", default=512, show_default=True)
+@click.option("--proposals", default=1000, show_default=True, help="Each becomes 90 boxes in the last NMS.")
+def export(photo: str, folder: Path, size: int, proposals: int) -> None:
     torch.manual_seed(0)
-    photo = torch.from_numpy(data.astronaut()).permute(2, 0, 1) / 255
-    image = torch.nn.functional.interpolate(photo[None], (size, size), mode="bilinear", antialias=True)[0]
-    model = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None, box_score_thresh=0, min_size=size, max_size=size)
+    image = torch.from_numpy(np.array(Image.open(photo).convert("RGB").resize((size, size)))).permute(2, 0, 1) / 255
+    limits = {"min_size": size, "max_size": size, "box_score_thresh": 0, "rpn_post_nms_top_n_test": proposals}
+    model = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None, **limits)
     # Untrained statistics let the activations overflow, so they are taken from the photo.
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
@@ -30,4 +32,4 @@ def export(folder: Path, size: int) -> None:
 
 
 if __name__ == "__main__":
-    export(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 512)
+    export()

@@ -50,9 +50,11 @@ def find_flips(
     reference_outputs: Sequence[Value],
     candidate_inputs: Sequence[Value],
     candidate_outputs: Sequence[Value],
+    doubts: tuple[float, float] = (0.0, 0.0),
 ) -> list[Flip]:
     """The first few decisions that the sides took differently at a node that is right on both; `count` is the total."""
-    reference, candidate = side(reference_inputs, reference_outputs), side(candidate_inputs, candidate_outputs)
+    reference = side(reference_inputs, reference_outputs, doubts[0])
+    candidate = side(candidate_inputs, candidate_outputs, doubts[1])
     if not is_decision(node) or not comparable(node, reference, candidate):
         return []
     find: Finder = rounding.find_requantized_flips if rounding.requantizes(node) else _FAMILIES[node.op_type].find_flips
@@ -76,8 +78,9 @@ def find_near_flips(
         return find(node, reference, candidate)
 
 
-def side(inputs: Sequence[Value], outputs: Sequence[Value]) -> Side:
-    return Side(*([None if value is None else np.asarray(value) for value in values] for values in (inputs, outputs)))
+def side(inputs: Sequence[Value], outputs: Sequence[Value], doubt: float = 0.0) -> Side:
+    given, made = ([None if value is None else np.asarray(value) for value in values] for values in (inputs, outputs))
+    return Side(given, made, doubt)
 
 
 def comparable(node: ir.Node, reference: Side, candidate: Side) -> bool:

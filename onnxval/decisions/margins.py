@@ -24,10 +24,11 @@ NOISE_NEIGHBOURS = 8
 
 @dataclass(frozen=True)
 class Side:
-    """One provider's inputs and outputs of a node."""
+    """One provider's inputs and outputs of a node. The first input may be up to `doubt` from what the node read."""
 
     inputs: Sequence[Value]
     outputs: Sequence[Value]
+    doubt: float = 0.0
 
     def input(self, position: int) -> Value:
         return self.inputs[position] if position < len(self.inputs) else None

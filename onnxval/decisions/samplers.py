@@ -197,7 +197,8 @@ def _straddles(values: tuple[Array, Array], steps: Array, length: int) -> Array:
 def _beyond_input_noise(reference: Side, candidate: Side) -> Array:
     """Where a copied pixel differs by more than any input pixel does, so that it must be another pixel."""
     noise = np.fmax.reduce(np.abs(widen(reference.inputs[0]) - widen(candidate.inputs[0])), axis=None, initial=0)
-    return np.asarray(np.abs(widen(reference.outputs[0]) - widen(candidate.outputs[0])) > noise)
+    doubt = reference.doubt + candidate.doubt
+    return np.asarray(np.abs(widen(reference.outputs[0]) - widen(candidate.outputs[0])) > noise + doubt)
 
 
 def _is_fill(output: Array, fill: float) -> Array:

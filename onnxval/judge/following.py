@@ -13,7 +13,7 @@ from onnxval.interpreter.tensors import to_numpy
 from onnxval.judge.bodies import has_bodies
 from onnxval.judge.findings import Decision, Findings
 from onnxval.judge.oracle import Unsupported
-from onnxval.judge.own_error import slot_value
+from onnxval.judge.own_error import slot_estimate, slot_value
 from onnxval.judge.trace import Step
 from onnxval.load.model import Value
 
@@ -39,7 +39,7 @@ def follow(name: str, step: Step, reference: Step, same_outputs: bool, found: Fi
         values = (*_values(reference), *_values(step))
     except Unsupported:
         return False
-    flips = [] if same_outputs else decisions.find_flips(step.node, *values)
+    flips = [] if same_outputs else decisions.find_flips(step.node, *values, (_doubt(reference), _doubt(step)))
     near = decisions.find_near_flips(step.node, *values) if selects else []
     found.flips += [dataclasses.replace(flip, node=name) for flip in flips]
     found.near_flips += [dataclasses.replace(flip, node=name) for flip in near]
@@ -53,3 +53,12 @@ def follow(name: str, step: Step, reference: Step, same_outputs: bool, found: Fi
 def _values(step: Step) -> tuple[list[Value], list[Value]]:
     outputs = [to_numpy(step.observed.get(position)) for position in range(len(step.node.outputs))]
     return [slot_value(slot, step.device) for slot in step.inputs], outputs
+
+
+def _doubt(step: Step) -> float:
+    """How far the oracle's value for a first input that was not exposed may be from the provider's."""
+    slot = step.inputs[0]
+    if slot is None or slot.source is None:
+        return 0.0
+    bound = slot_estimate(slot, step.device).bound()
+    return float(bound.max()) if bound.numel() else 0.0

@@ -6,7 +6,11 @@ import pytest
 import torch
 
 import onnxval
-from graphs import parse
+from graphs import normal, parse
+from onnxval.judge.trace import Subject
+from onnxval.judge.walk import WalkSettings, walk
+from onnxval.load.model import load_model
+from onnxval.providers import open_provider, parse_provider
 
 BOXES = np.float32([[[0, 0, 10, 10], [20, 20, 30, 30], [40, 40, 50, 50], [60, 60, 70, 70]]])
 TWO_STAGES = """(float[4] first, float[4] second, float[4,4] all_boxes) => (float[N,4] boxes, float[N] scores) {
@@ -142,3 +146,19 @@ def test_many_samples_give_the_flip_rate_and_name_those_that_changed(cap):
 def test_a_run_without_any_detection_is_flagged():
     found = compare_two_stages([0.01] * 4, detections="boxes")
     assert any("no sample had any detection" in note for note in found.notes)
+
+
+def test_rounding_inside_a_fused_region_is_not_taken_for_another_pixel():
+    text = """(float[1,64,8,8] x) => (float[1,16,16,16] y) {
+        a = Conv(x, w)
+        y = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(a, , scales)
+    }"""
+    model = load_model(parse(text, w=normal(16, 64, 1, 1), scales=np.float32([1, 1, 2, 2])))
+    with open_provider("cpu") as provider:
+        subjects = []
+        for role, hidden in enumerate([frozenset(), frozenset({"a"})]):
+            x = np.nextafter(normal(1, 64, 8, 8, seed=1), np.float32(role * 9))
+            spec = parse_provider("cpu:opt=none")
+            subjects.append(Subject(role, "cpu", provider, spec, model, provider.load(model, spec), {"x": x}, hidden))
+        found = walk(*subjects, WalkSettings(2**20))
+    assert found.nodes["Resize_1"].accumulated.differing and not found.flips
