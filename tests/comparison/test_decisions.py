@@ -156,9 +156,9 @@ def test_rounding_inside_a_fused_region_is_not_taken_for_another_pixel():
     model = load_model(parse(text, w=normal(16, 64, 1, 1), scales=np.float32([1, 1, 2, 2])))
     with open_provider("cpu") as provider:
         subjects = []
-        for role, hidden in enumerate([frozenset(), frozenset({"a"})]):
+        spec, hidden = parse_provider("cpu:opt=none"), frozenset({"a"})
+        for role in range(2):
             x = np.nextafter(normal(1, 64, 8, 8, seed=1), np.float32(role * 9))
-            spec = parse_provider("cpu:opt=none")
             subjects.append(Subject(role, "cpu", provider, spec, model, provider.load(model, spec), {"x": x}, hidden))
         found = walk(*subjects, WalkSettings(2**20))
     assert found.nodes["Resize_1"].accumulated.differing and not found.flips
