@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console
+from rich.measure import Measurement
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -23,11 +25,15 @@ Row = tuple[str, str]
 
 def print_report(report: Report, console: Console | None = None, verbose: bool = False) -> None:
     console = console or Console(highlight=False)
+    unbounded = console.options.update_width(sys.maxsize)
     for comparison in report.comparisons:
         console.print(_headline(report, comparison), soft_wrap=True)
         _print_rows(console, list(_rows(comparison, report.against is not None, None if verbose else _FEW)))
         if verbose and comparison.nodes:
-            console.print(_node_table(comparison))
+            # A file has no width to fit.
+            table = _node_table(comparison)
+            table.width = None if console.is_terminal else Measurement.get(console, unbounded, table).maximum
+            console.print(table, crop=False)
         console.print()
     rows = [(label, _provider(info)) for label, info in report.providers.items() if info]
     rows += [("note", note) for note in report.notes]
@@ -152,9 +158,11 @@ def _provider(info: dict[str, str]) -> str:
 
 def _node_table(comparison: Comparison) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 1))
-    for title in ("node", "operator", "ran on", "status"):
+    for title in ("node", "operator"):
         table.add_column(title, overflow="fold")
-    for title in ("max abs", "rel L2", "ULPs", "own ÷ allowed"):
+    for title in ("ran on", "status"):
+        table.add_column(title, no_wrap=True)
+    for title in ("max abs", "rel L2", "ULPs", "own/limit"):
         table.add_column(title, justify="right", no_wrap=True)
     for node in comparison.nodes:
         found = node.accumulated

@@ -5,6 +5,7 @@ import pytest
 
 import onnxval
 from fusions import GRAPHS
+from graphs import normal, parse
 from onnxval.load.model import load_model
 from onnxval.providers import open_provider
 from reported import require_difference
@@ -84,3 +85,21 @@ def test_quantized_tensors_are_found_under_their_own_names(name):
     assert {f"a{layer}_q" for layer in range(11)} <= tapped[1].keys()
     assert tapped[1]["a1_q"].dtype == tapped[0]["a1_q"].dtype
     np.testing.assert_allclose(tapped[1]["a1_q"].astype(int), tapped[0]["a1_q"].astype(int), atol=1)
+
+
+def test_qlinear_tensors_are_found_after_ort_has_moved_their_channels_last():
+    grid = "s, zero"
+    convolve = f"{grid}, w, ws, wzero, {grid}"
+    text = f"""(float[1,8,6,6] x) => (float[1,8,3,3] y) {{
+        a = QuantizeLinear(x, {grid})
+        b = QLinearConv<pads=[1,1,1,1]>(a, {convolve})
+        c = QLinearConv<pads=[1,1,1,1]>(b, {convolve})
+        d = com.microsoft.QLinearAdd(b, {grid}, c, {grid}, {grid})
+        e = MaxPool<kernel_shape=[2,2], strides=[2,2]>(d)
+        f = QLinearConv<pads=[1,1,1,1]>(e, {convolve})
+        y = DequantizeLinear(f, {grid})
+    }}"""
+    weights = {"w": (normal(8, 8, 3, 3) * 30).astype(np.int8), "ws": np.float32(0.004), "wzero": np.int8(0)}
+    model = parse(text, s=np.float32(0.05), zero=np.uint8(128), **weights)
+    found = onnxval.compare(model, PROVIDERS, {"x": normal(1, 8, 6, 6)}).comparisons[0]
+    assert [node.accumulated and node.accumulated.differing for node in found.nodes] == [0] * 7

@@ -4,11 +4,11 @@ import os
 
 import numpy as np
 import pytest
+from random_graphs import RandomGraph
 
 import onnxval
 from onnxval.interpreter.table import Unsupported, evaluate
 from onnxval.load.model import load_model
-from random_graphs import RandomGraph
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("ONNXVAL_SEEDS", 12))))
 # After these, a gain of 1.001 is far outside the allowance whatever the data.

@@ -22,12 +22,15 @@ class Call:
     inputs: Mapping[str, np.ndarray | None]
     attributes: Mapping[str, Any] = field(default_factory=dict)
     opset: int = DEFAULT_OPSET
+    # Inputs that are initializers here, besides the operator's usual ones.
+    constants: Sequence[str] = ()
 
 
 def standard_node(operator: Operator, call: Call) -> Example:
     """A model of one node, which is named after its type."""
     graph = GraphBuilder(operator.name, call.opset)
-    fed = {name: array for name, array in call.inputs.items() if array is not None and name not in operator.constants}
+    constants = {*operator.constants, *call.constants}
+    fed = {name: array for name, array in call.inputs.items() if array is not None and name not in constants}
     arguments = [
         graph.input(name, fed[name].dtype, fed[name].shape) if name in fed else array
         for name, array in call.inputs.items()

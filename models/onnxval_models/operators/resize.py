@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from onnxval_models.operators.record import Call, Operator
 _MODES = ("nearest", "linear", "cubic")
 _COORDINATE_MODES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners", "half_pixel_symmetric")
 _NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
-_CONSTANTS = ("roi", "scales", "sizes")
+_CONSTANTS = ("scales", "sizes")
 # Boxes are y1, x1, y2, x2 as shares of the image. On binary fractions, every order of operations gives the same.
 _EXACT_BOXES = {
     "whole-image": (0, 0, 1, 1),
@@ -103,6 +104,8 @@ def _crop_cases() -> Iterator[tuple[str, Call]]:
     for mode in _MODES:
         for name, box in _EXACT_BOXES.items():
             yield slug(mode, name), _crop(x, box, (5, 9), mode)
+        stored = _crop(x, _EXACT_BOXES["binary-fractions"], (5, 9), mode)
+        yield slug(mode, "constant-box"), dataclasses.replace(stored, constants=["roi"])
         yield slug(mode, "to-one-pixel"), _crop(x, _EXACT_BOXES["binary-fractions"], (1, 1), mode)
         yield slug(mode, "decimal-box"), _crop(x, (0.2, 0.2, 0.8, 0.8), (6, 7), mode)
         # 0.2·223 + 0.8·223 exceeds 223 in float32: whether the last row is inside depends on the order of operations.

@@ -32,10 +32,9 @@ def _indices(indices: torch.Tensor, open_ones: torch.Tensor) -> Estimate:
 
 
 def _adopted(expected: torch.Tensor, observed: torch.Tensor, valid: torch.Tensor) -> Estimate:
-    """The observed indices where they are valid, and something else where they are not."""
-    other = expected.where(expected != observed, -1)
+    """The observed indices where they are valid, and the oracle's where they are not."""
     note = None if torch.equal(expected, observed) else _OTHER_CHOICE
-    return Estimate(observed.where(valid, other), ir.DataType.INT64, note=note)
+    return Estimate(observed.where(valid, expected), ir.DataType.INT64, note=note)
 
 
 def _fits(estimate: Estimate, observed: Any) -> bool:

@@ -18,6 +18,16 @@ _FUSED = {
     "QLinearMatMul": "MatMul",
     "QGemm": "Gemm",
 }
+# Operators that ORT pushes a Transpose through, with the positions of their data among the scales and zero points.
+_ANY_LAYOUT = {
+    "QLinearAdd": slice(0, 4, 3),
+    "QLinearMul": slice(0, 4, 3),
+    "QLinearConcat": slice(2, None, 3),
+    "QLinearSigmoid": slice(1),
+    "QLinearLeakyRelu": slice(1),
+    "MaxPool": slice(1),
+}
+_TO_CHANNELS_LAST = [0, 2, 3, 1]
 
 
 def is_regridded(node: onnx.NodeProto) -> bool:
@@ -27,6 +37,10 @@ def is_regridded(node: onnx.NodeProto) -> bool:
 
 def _has_new_grid(node: onnx.NodeProto) -> bool:
     return any(name.startswith(_REGRIDDED) for name in node.input)
+
+
+def _is_channels_last(node: onnx.NodeProto) -> bool:
+    return any(attribute.name == "channels_last" and attribute.i for attribute in node.attribute)
 
 
 class QuantizedTensors:
@@ -49,12 +63,38 @@ class QuantizedTensors:
             if typed and name not in kept and plain not in present and name not in self.names:
                 self.names[name] = plain
                 present.add(plain)
-                if any(attribute.name == "channels_last" and attribute.i for attribute in node.attribute):
+                if _is_channels_last(node):
                     self.channels_last.add(name)
+        for name, plain in self._transposed(graph).items():
+            if name not in kept and plain not in present and name not in self.names:
+                self.names[name] = plain
+                present.add(plain)
+                self.channels_last.add(name)
+
+    def _source(self, node: onnx.NodeProto) -> onnx.NodeProto | None:
+        """A node keeps the name of the one it replaces."""
+        return self._nodes.get(node.name) or self._nodes.get(_TOKEN.sub("", node.name))
+
+    def _transposed(self, graph: onnx.GraphProto) -> dict[str, str]:
+        """In a model that was written with QLinear operators, the original of each tensor that is now channels-last."""
+        originals: dict[str, str] = {}
+        for node in graph.node:
+            source = self._source(node)
+            if node.op_type == "Transpose" and any(list(a.ints) == _TO_CHANNELS_LAST for a in node.attribute):
+                originals[node.output[0]] = node.input[0]
+            elif source is None or source.op_type != node.op_type.removeprefix("Nhwc"):
+                continue
+            elif data := _ANY_LAYOUT.get(source.op_type):
+                if [originals.get(name) for name in node.input[data]] == source.input[data]:
+                    originals[node.output[0]] = source.output[0]
+            elif _is_channels_last(node) and not _is_channels_last(source):
+                originals[node.output[0]] = source.output[0]
+        transposes = {node.output[0] for node in graph.node if node.op_type == "Transpose"}
+        return {name: plain for name, plain in originals.items() if name not in transposes}
 
     def _identify(self, node: onnx.NodeProto) -> tuple[str, str]:
-        """One of this node's tensors, and its original name or "". A node keeps the name of the one it replaces."""
-        source = self._nodes.get(node.name) or self._nodes.get(_TOKEN.sub("", node.name))
+        """One of this node's tensors, and its original name if that is known."""
+        source = self._source(node)
         if source is None or _has_new_grid(node):
             return "", ""
         if node.op_type == source.op_type == "QuantizeLinear" and node.input[0] == source.input[0]:
