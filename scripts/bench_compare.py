@@ -13,7 +13,12 @@ from pathlib import Path
 import click
 import numpy as np
 import onnx
+import onnxruntime as ort
 import psutil
+
+import onnxval
+from onnxval.providers.ort.sessions import level_name
+from onnxval.providers.spec import ProviderSpec, execution_provider, parse_providers
 
 POLYGRAPHY = """
 import sys, numpy as np, onnx
@@ -124,39 +129,36 @@ def cuda(folder: Path, peers: bool) -> None:
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
 @click.option("--providers", default="cpu:opt=none,cpu", show_default=True, help="Two of ORT's.")
 @click.option("--count", default=200, show_default=True)
-@click.pass_obj
-def samples(folder: Path, path: Path, providers: str, count: int) -> None:
+@click.option("--rounds", default=3, show_default=True)
+def samples(path: Path, providers: str, count: int, rounds: int) -> None:
     """The time of each further sample, against that of the two providers' plain inference."""
-    import onnxruntime as ort
-
-    import onnxval
-    from onnxval.providers import parse_providers
-    from onnxval.providers.ort import sessions
-
     base = dict(np.load(path.with_suffix(".npz")))
     drawn = [{name: np.roll(value, index, -1) for name, value in base.items()} for index in range(count + 1)]
-    plain = 0.0
-    for spec in parse_providers(providers):
-        options = sessions.session_options(spec, (), {})
-        session = ort.InferenceSession(
-            path, options, providers=[(f"{spec.name.upper()}ExecutionProvider", spec.execution_options)]
-        )
+
+    def plain(spec: ProviderSpec) -> float:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level_name(spec))
+        options.log_severity_level = 3
+        session = ort.InferenceSession(path, options, [(execution_provider(spec.name), spec.execution_options)])
         session.run(None, drawn[0])
         start = time.perf_counter()
         for inputs in drawn[1:]:
             session.run(None, inputs)
-        plain += time.perf_counter() - start
-    marks: list[float] = []
+        return time.perf_counter() - start
 
     def note(activity: str, done: int, total: int | None) -> None:
         if activity == "running samples":
             marks.append(time.perf_counter())
 
-    found = onnxval.compare(path, providers, drawn, progress=note).comparisons[0]
-    ours = marks[-1] - marks[0]
-    click.echo(f"{count} samples: plain {plain:.1f} s, onnxval {ours:.1f} s ({ours / plain:.2f}×)")
-    inspected, changed = len(found.samples.inspected), len(found.samples.changed)
-    click.echo(f"then {time.perf_counter() - marks[-1]:.1f} s to inspect {inspected}; {changed} changed")
+    for _ in range(rounds):
+        marks: list[float] = []
+        theirs = sum(map(plain, parse_providers(providers)))
+        found = onnxval.compare(path, providers, drawn, progress=note).comparisons[0].samples
+        ours, rest = marks[-1] - marks[0], time.perf_counter() - marks[-1]
+        click.echo(
+            f"{count} samples: plain {theirs:.1f} s, onnxval {ours:.1f} s ({ours / theirs:.2f}×); "
+            f"{len(found.changed)} changed; then {rest:.1f} s to inspect {len(found.inspected)}"
+        )
 
 
 @main.command()

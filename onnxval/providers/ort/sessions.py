@@ -40,7 +40,7 @@ def session_options(spec: ProviderSpec, libraries: Sequence[str], config: Mappin
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = int(spec.options.get("threads", 0))
     # Idle threads would otherwise spin, and starve the other providers and the oracle.
-    for key, value in {"session.force_spinning_stop": "1", **config, **spec.session_config}.items():
+    for key, value in {"session.intra_op.allow_spinning": "0", **config, **spec.session_config}.items():
         options.add_session_config_entry(key, value)
     for library in libraries:
         try:
