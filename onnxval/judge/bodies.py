@@ -19,18 +19,29 @@ from onnxval.judge.own_error import slot_value
 from onnxval.judge.trace import Step, Subject
 from onnxval.load.model import Model, Value, captures, load_model
 from onnxval.providers.windows import describe
+from onnxval.providers.wire import size_of
 
 # A long loop is inspected for as many iterations as make up this many nodes.
 MOST_INNER_NODES = 4000
+# A loop that grows a tensor moves it whole in each iteration: Mask R-CNN's moves 10 GB.
+MOST_CARRIED_BYTES = 1 << 28
 
 
 @dataclass
 class Unrolled:
-    """`runs` has the first runs of the node's subgraphs, each with the name of its attribute; `total` counts all."""
+    """`runs` has the first runs of the node's subgraphs, each with the name of its attribute.
+
+    `total` counts all, unless the loop was `abandoned` there.
+    """
 
     runs: list[tuple[str, Subject]] = field(default_factory=list)
     total: int = 0
     reproduced: bool = False
+    abandoned: bool = False
+
+
+class _Abandon(Exception):
+    pass
 
 
 def has_bodies(node: ir.Node) -> bool:
@@ -43,9 +54,13 @@ def unroll(step: Step, subject: Subject, sessions: ExitStack) -> Unrolled:
     constants = {value for value, slot in step.slots.items() if slot.constant and isinstance(values[value], np.ndarray)}
     names = {a.as_graph(): name for name, a in step.node.attributes.items() if a.type == ir.AttributeType.GRAPH}
     opened: dict[ir.Graph, Subject] = {}
-    result = Unrolled()
+    result, carried = Unrolled(), 0
 
     def run(graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
+        nonlocal carried
+        if carried > MOST_CARRIED_BYTES:
+            raise _Abandon
+        carried += size_of(list(arguments))
         outer = captures(graph)
         fed = {value.name or "": to_numpy(argument) for value, argument in zip(graph.inputs, arguments, strict=False)}
         fed |= {value.name or "": values[value] for value in outer if value not in constants}
@@ -62,7 +77,11 @@ def unroll(step: Step, subject: Subject, sessions: ExitStack) -> Unrolled:
         return [to_torch(outputs[value.name or ""]) for value in graph.outputs]
 
     inputs = [to_torch(values[value]) if value in values else None for value in step.node.inputs]
-    outputs = CONTROL_FLOW[step.node.domain, step.node.op_type](step.node, inputs, run, "cpu")
+    try:
+        outputs = CONTROL_FLOW[step.node.domain, step.node.op_type](step.node, inputs, run, "cpu")
+    except _Abandon:
+        result.abandoned = True
+        return result
     result.reproduced = all(same_bits(to_numpy(outputs[i]), to_numpy(seen)) for i, seen in step.observed.items())
     return result
 

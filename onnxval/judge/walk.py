@@ -227,6 +227,10 @@ class _Walk:
                 facts.inner.update(node.status for node in inner.nodes.values())
                 if inner.failure is not None:
                     self._found.not_inspected.append(f"{name}: the rest of its subgraph, after {inner.failure}")
+        if ours.abandoned or (theirs is not None and theirs.abandoned):
+            facts.unjudged = f"iterations from {len(ours.runs)} on, since it carries too much data"
+            self._found.not_inspected.append(f"{name}: {facts.unjudged}")
+            return
         if len(ours.runs) < ours.total:
             self._found.not_inspected.append(f"{name}: iterations {len(ours.runs)} to {ours.total - 1}")
         facts.judged = ours.reproduced and (theirs is None or theirs.reproduced)

@@ -130,6 +130,14 @@ def test_iterations_past_the_cap_are_listed(monkeypatch):
     assert found.not_inspected == ["loop: iterations 2 to 4"]
 
 
+def test_a_loop_that_carries_too_much_is_left_but_its_first_iterations_are_judged(monkeypatch):
+    monkeypatch.setattr("onnxval.judge.bodies.MOST_CARRIED_BYTES", 64)
+    model = parse(LOOP, trips=np.int64(5), yes=np.array(True))
+    found = onnxval.compare(model, ["cpu", "triton"], kernels={"Tanh": lambda x: x.tanh() * 1.0001}).comparisons[0]
+    assert found.faults == ["loop/squash"]
+    assert found.not_inspected == ["loop: iterations from 2 on, since it carries too much data"]
+
+
 @pytest.mark.parametrize("cap", [1, 5])
 def test_many_samples_give_the_flip_rate_and_name_those_that_changed(cap):
     def sample(score):
