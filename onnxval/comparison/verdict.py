@@ -247,7 +247,8 @@ def _first_difference(findings: Findings) -> str | None:
     """Inside a fused region nothing is compared, so its first node that is not plainly the same stands for it."""
     for node in findings.nodes.values():
         if node.status == "fault" or (node.accumulated is not None and node.accumulated.differing):
-            return next((name for name in node.region if findings.nodes[name].status != "identical"), node.name)
+            region = max(node.region, findings.reference_regions.get(node.name, []), key=len)
+            return next((name for name in region if findings.nodes[name].status != "identical"), node.name)
     return None
 
 

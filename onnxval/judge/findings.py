@@ -55,6 +55,8 @@ class Findings:
     outputs: dict[int, dict[str, Value]] = field(default_factory=dict)
     # For each node whose output is NaN or infinite on one side only, that side's role.
     overflows: dict[str, int] = field(default_factory=dict)
+    # For the last node of each of the reference's fused regions, all its nodes.
+    reference_regions: dict[str, list[str]] = field(default_factory=dict)
     # Nodes whose outputs differ although all that they read is the same.
     origins: list[str] = field(default_factory=list)
     random: list[str] = field(default_factory=list)

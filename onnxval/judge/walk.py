@@ -168,6 +168,8 @@ class _Walk:
                 report.own, report.region = judgement.own, region if len(region) > 1 else []
             else:
                 report.reference_own = judgement.own
+                if len(region) > 1 and not self._settings.twins:
+                    self._found.reference_regions[report.name] = region
             if subject is self._candidate or not self._settings.twins:
                 facts.judgements.append((judgement, subject is self._candidate))
 

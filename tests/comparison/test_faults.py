@@ -115,3 +115,10 @@ def test_the_smallest_set_of_passes_is_found(needed):
 
 def test_no_set_is_named_if_all_do_not_help():
     assert minimal_subset("abc", lambda chosen: False) is None
+
+
+@pytest.mark.parametrize("providers", ["cpu,triton", "triton,cpu"])
+def test_the_first_difference_inside_a_fused_region_is_its_first_node(providers):
+    text = "(float[1,32,8,8] x) => (float[1,32,6,6] y) { [conv] a = Conv(x, w) [relu] y = Relu(a) }"
+    found = onnxval.compare(parse(text, w=normal(32, 32, 3, 3)), providers).comparisons[0]
+    assert (found.verdict, found.first_difference) == ("rounding", "conv")
