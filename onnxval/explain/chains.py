@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -148,12 +149,12 @@ class Chains:
                 middle = (low + high) // 2
                 low, high = (middle + 1, high) if persists(self._forced_through(positions[middle])) else (low, middle)
             here = [flip for flip in selections if self._position_of(flip.node) == positions[low]]
-            return Decider(self._locate(change, here) or _most_telling(here), confirmed=True)
+            return Decider(self._locate(change, here) or self._example(change, here), confirmed=True)
         # What forcing has cleared stays cleared. Without that experiment, the last choice is the likeliest.
         forcible = set(self._forcible.values()) if self._aligned is not None else set()
         if untested := [flip for flip in selections if self._position_of(flip.node) not in forcible]:
             last = [flip for flip in untested if flip.node == untested[-1].node]
-            return Decider(self._locate(change, untested) or _most_telling(last), confirmed=False)
+            return Decider(self._locate(change, untested) or self._example(change, last), confirmed=False)
         jumps = [flip for flip in flips if flip.node not in choosing and self._jumps(flip.node)]
         if self._experiment and any(flip.node in self._findings.roundings for flip in jumps):
             with contextlib.suppress(ProviderError):
@@ -187,6 +188,14 @@ class Chains:
                 return known or flip
         return None
 
+    def _example(self, change: Change | None, flips: list[Flip]) -> Flip:
+        """A flip to stand for its node, where the one that concerns this detection cannot be told from the others."""
+        flip = min(flips, key=lambda flip: (flip.tie, flip.kind == "order"))
+        if change is None or flip.count == 1:
+            return flip
+        flip.changed_results = True
+        return dataclasses.replace(flip, description=f"one of {flip.count:,} flips, such as: {flip.description}")
+
     def _jumps(self, name: str) -> bool:
         """Whether the node's output is much further apart than anything before it."""
         nodes, node = self._findings.nodes, self._nodes.get(name)
@@ -205,7 +214,3 @@ def _persists(change: Change, results: Results) -> bool:
 
 def _fails(name: str, results: Results) -> bool:
     return name in results.failing
-
-
-def _most_telling(flips: list[Flip]) -> Flip:
-    return min(flips, key=lambda flip: (flip.tie, flip.kind == "order"))

@@ -170,3 +170,21 @@ def test_rounding_inside_a_fused_region_is_not_taken_for_another_pixel():
             subjects.append(Subject(role, "cpu", provider, spec, model, provider.load(model, spec), {"x": x}, hidden))
         found = walk(*subjects, WalkSettings(2**20))
     assert found.nodes["Resize_1"].accumulated.differing and not found.flips
+
+
+def test_a_flip_that_is_only_an_example_says_so():
+    text = """(float[4] logits, float[4,4] all_boxes, float[4] rescored) => (float[N,4] boxes, float[N] scores) {
+        first = Sqrt(logits)
+        [cut] passes = Greater(first, half)
+        boxes = Compress<axis=0>(all_boxes, passes)
+        scores = Compress<axis=0>(rescored, passes)
+    }"""
+    inputs = {
+        "logits": np.float32([1, 0.25, 0.25, 0]),
+        "all_boxes": BOXES[0],
+        "rescored": np.float32([0.9, 0.8, 0.7, 0]),
+    }
+    kernels = {"Sqrt": nudged(torch.sqrt, slice(1, 3))}
+    found = onnxval.compare(parse(text, half=np.float32(0.5)), "cpu,triton", inputs, kernels=kernels).comparisons[0]
+    assert (found.verdict, found.first_divergent.node, found.detections.added) == ("flip", "cut", 2)
+    assert all("one of 2 flips, such as" in change.description for change in found.detections.changes)
