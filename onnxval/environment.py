@@ -1,8 +1,11 @@
-"""Defaults for libraries that read the environment when they are imported. A value that the user set is kept."""
+"""How the large libraries are imported. A variable that the user has set is kept."""
 
 from __future__ import annotations
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def quiet_onnxruntime() -> None:
@@ -14,3 +17,15 @@ def tune_torch() -> None:
     # Spinning threads are many times slower beside busy providers; huge pages make large temporaries cheap.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Importing torch makes many objects and no garbage, yet sets off one collection after another."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

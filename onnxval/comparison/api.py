@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onnxval.comparison.runners import Crew, Runner
-from onnxval.environment import tune_torch
+from onnxval.environment import collector_paused, tune_torch
 from onnxval.errors import InputError
 from onnxval.load.memory import window_bytes
 from onnxval.load.model import Model, ModelSource, load_model
@@ -95,9 +95,9 @@ def compare(
         (progress or _ignore)("loading the model", 0, None)
         loading = crew.start(lambda runner: runner.start_early(first.arrays, budget), runners)
         # Importing torch takes seconds, which the workers spend on loading the model.
-        from onnxval.comparison.survey import SurveyOptions, survey
-        from onnxval.judge.walk import judging_device
-
+        with collector_paused():
+            from onnxval.comparison.survey import SurveyOptions, survey
+            from onnxval.judge.walk import judging_device
         judging_device()
         for future in loading:
             future.result()

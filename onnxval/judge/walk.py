@@ -155,7 +155,12 @@ class _Walk:
 
     def _judge_sides(self, sides: list[tuple[Step, Subject]], facts: NodeFacts) -> None:
         report = facts.report
-        judged = [(step, subject, found) for step, subject in sides if (found := self._judge(step, subject))]
+        judged = []
+        for step, subject in sides:
+            if found := self._judge(step, subject):
+                judged.append((step, subject, found))
+                if found.own is not None and not found.is_wrong and self._is_echo_on_one_provider(sides):
+                    break
         wrong = [found.own for _, _, found in judged if found.own is not None and found.is_wrong]
         apart = size_of(report.accumulated) if report.accumulated is not None else 1.0
         if len(wrong) == 2 and all(apart * _ALIKE < size_of(own.difference) for own in wrong):
@@ -172,6 +177,15 @@ class _Walk:
                     self._found.reference_regions[report.name] = region
             if subject is self._candidate or not self._settings.twins:
                 facts.judgements.append((judgement, subject is self._candidate))
+
+    def _is_echo_on_one_provider(self, sides: list[tuple[Step, Subject]]) -> bool:
+        """Past a twin's changed weight, both sides run one kernel on nearly the same data: one audit serves both."""
+        if self._changes is None or len(sides) < 2 or sides[0][1].is_recording or sides[0][1].spec != sides[1][1].spec:
+            return False
+        ours, theirs = (
+            [(each.node.op_type, each.node.outputs[0].dtype) for each in step.region()] for step, _ in sides
+        )
+        return self._changes.is_suspected(sides[0][0].node) and ours == theirs
 
     def _note_judgement(self, step: Step, subject: Subject, judgement: Judgement) -> list[str]:
         """Returns the names of the region's nodes."""
