@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
 import importlib
 import io
 import os
@@ -72,4 +70,3 @@ def main() -> None:
 
     Exit codes: 0 the results hold, 1 they do not or a node is wrong, 2 something could not run, 3 nothing was compared.
     """
-    atexit.register(gc.freeze)  # or the last collection spends most of a second on torch's objects
