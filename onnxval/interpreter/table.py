@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import onnx
 import onnx_ir as ir
 import torch
 
@@ -27,6 +28,7 @@ from onnxval.interpreter.tensors import Device, stored_array, to_torch
 __all__ = ["OPERATORS", "Entry", "Table", "Unsupported", "attributes", "evaluate", "operator"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+NEWEST_OPSET = 28
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,13 @@ class Entry:
 
 
 class Table:
-    """Operator functions by domain, type and first opset. `module`, if given, fills the table when it is first read."""
+    """Operator functions by domain, type and first opset. `module`, if given, fills the table when it is first read.
 
-    def __init__(self, types: Adapter = tensors_only, module: str | None = None):
+    An operator that ONNX has redefined after the opset `newest` is refused, since it may mean something else.
+    """
+
+    def __init__(self, types: Adapter = tensors_only, module: str | None = None, newest: float = NEWEST_OPSET):
+        self._newest = newest
         self._entries: dict[tuple[str, str], dict[int, Entry]] = {}
         self._types = types
         self._module = module
@@ -70,7 +76,12 @@ class Table:
         self._fill()
         versions = self._entries.get((node.domain, node.op_type), {})
         permitted = [since for since in versions if node.version is None or since <= node.version]
-        return versions[max(permitted)] if permitted else None
+        return versions[max(permitted)] if permitted and not self._is_redefined(node) else None
+
+    def _is_redefined(self, node: ir.Node) -> bool:
+        if node.domain or node.version is None or node.version <= self._newest or not onnx.defs.has(node.op_type):
+            return False
+        return onnx.defs.get_schema(node.op_type, node.version).since_version > self._newest
 
     def __iter__(self) -> Iterator[Entry]:
         self._fill()

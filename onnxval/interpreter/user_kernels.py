@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -61,7 +62,7 @@ def table_of(kernels: Mapping[str, Callable[..., Any]]) -> Table:
 def _table(kernels: Mapping[tuple[str, str], Callable[..., Any]]) -> Table:
     from onnxval.interpreter.table import Table
 
-    table = Table()
+    table = Table(newest=math.inf)
     for (domain, op_type), function in kernels.items():
         table.operator(op_type, domain=domain)(_guarded(function))
     return table

@@ -181,3 +181,11 @@ def test_tf32_stays_off_whatever_the_process_chose(monkeypatch):
     # TF32 would be about 0.02 off.
     np.testing.assert_allclose(Interpreter(model, "cuda").run({"x": x})["y"], x.astype(float) @ x, atol=2e-4)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_an_operator_redefined_after_the_tables_newest_opset_is_refused():
+    table = Table(newest=13)
+    for op_type in ("Relu", "Neg"):
+        table.operator(op_type)(lambda x: x)
+    relu, neg = load_model(parse("(float[2] x) => (float[2] y) { a = Relu(x)  y = Neg(a) }", opset=14)).graph
+    assert table.find(relu) is None and table.find(neg) is not None

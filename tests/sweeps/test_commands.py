@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import shlex
 
@@ -132,3 +133,12 @@ def test_the_demo_passes_the_healthy_detector_and_catches_the_wrong_kernel():
     healthy, broken = result.output.split("\n2. ")
     assert "all 5 detections match" in healthy and "FAULT" not in healthy
     assert "FAULT" in broken and "resize (Resize) on triton" in broken
+
+
+def test_without_triton_the_demo_catches_a_wrong_twin(monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        "importlib.util.find_spec", lambda name, *rest: None if name == "triton" else find_spec(name, *rest)
+    )
+    result = run("demo")
+    assert result.exit_code == 0 and "resize (Resize) in the twin" in result.output, result.output
