@@ -142,3 +142,8 @@ def test_without_triton_the_demo_catches_a_wrong_twin(monkeypatch):
     )
     result = run("demo")
     assert result.exit_code == 0 and "resize (Resize) in the twin" in result.output, result.output
+
+
+def test_a_tie_that_float64_division_misses_is_a_flip():
+    result = run("ops", "Resize/nearest-inexact-ties-round-prefer-ceil", "--providers", "cpu,reference")
+    assert "1 flip" in result.output

@@ -94,6 +94,7 @@ class Resizing:
             for numerator, denominator in self._ratios(axis):
                 product = indices * float(np.float32(numerator / denominator))
                 ways += [(product + after).float(), product.float() + after, indices * numerator / denominator + after]
+                ways.append(indices / (denominator / numerator) + after)
         stacked = torch.stack([way.double() for way in ways])
         if self.nearest_mode.startswith("round"):
             # Only the CPU provider takes what is merely close to a half as a tie.
