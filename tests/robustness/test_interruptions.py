@@ -68,7 +68,14 @@ def test_a_signal_ends_a_hung_recording(tmp_path, ending):
             assert workers_in(scratch)
         finally:
             command.send_signal(ending)
-        message = command.stderr.read()
+        try:
+            message = command.communicate(timeout=10)[1]
+        except subprocess.TimeoutExpired:
+            # Python misses a signal that lands in a finalizer, or just before a blocking read.
+            command.send_signal(ending)
+            message = command.communicate(timeout=30)[1]
+        finally:
+            command.kill()
     wait_until(lambda: not workers_in(scratch))
     assert not list(scratch.glob("onnxval*")) and not (results / "run.rec").exists()
     if ending != signal.SIGKILL:
