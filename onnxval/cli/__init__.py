@@ -5,19 +5,18 @@ from __future__ import annotations
 import importlib
 import io
 import os
-import signal
 import sys
 from typing import Any
 
 import click
 
+from onnxval.cli.signals import interruptible
 from onnxval.errors import OnnxvalError
 from onnxval.views.text import plain
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = ("compare", "reduce", "record", "ops", "preprocess", "providers", "build", "demo")
 _CANNOT_RUN, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
-_ENDING_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 
 
 class _Commands(click.Group):
@@ -29,14 +28,11 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """Exit 1 means that results differ, so nothing else may end with it, not even a bug of our own."""
-        # These end the command as Ctrl-C does, so that it cleans up. One that nohup has turned off stays off.
-        caught = [each for each in _ENDING_SIGNALS if signal.getsignal(each) == signal.SIG_DFL]
-        for each in caught:
-            signal.signal(each, signal.default_int_handler)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
-            return super().invoke(ctx)
+            with interruptible():
+                return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit):
             raise
         except KeyboardInterrupt:
@@ -50,9 +46,6 @@ class _Commands(click.Group):
                 sys.excepthook(type(error), error, error.__traceback__)
             click.echo(f"onnxval: {plain(_message(error))}", err=True)
             ctx.exit(_CANNOT_RUN)
-        finally:
-            for each in caught:
-                signal.signal(each, signal.SIG_DFL)
 
 
 def _message(error: BaseException) -> str:

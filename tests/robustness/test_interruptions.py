@@ -16,6 +16,7 @@ from click.testing import CliRunner
 import onnxval
 from graphs import normal, parse
 from onnxval.cli import main
+from onnxval.cli.signals import interruptible
 
 ENDLESS = """(float[8] x) => (float[8] y) {
     a = Neg(x)
@@ -69,11 +70,7 @@ def test_a_signal_ends_a_hung_recording(tmp_path, ending):
         finally:
             command.send_signal(ending)
         try:
-            message = command.communicate(timeout=10)[1]
-        except subprocess.TimeoutExpired:
-            # Python misses a signal that lands in a finalizer, or just before a blocking read.
-            command.send_signal(ending)
-            message = command.communicate(timeout=30)[1]
+            message = command.communicate(timeout=60)[1]
         finally:
             command.kill()
     wait_until(lambda: not workers_in(scratch))
@@ -81,6 +78,14 @@ def test_a_signal_ends_a_hung_recording(tmp_path, ending):
     if ending != signal.SIGKILL:
         assert (command.returncode, message) == (130, "onnxval: interrupted\n")
         assert not list(results.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGALRM")
+def test_a_swallowed_interrupt_is_raised_again():
+    with pytest.raises(KeyboardInterrupt), interruptible():
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+        time.sleep(30)
 
 
 def test_ctrl_c_stops_providers_that_hang_on_a_later_sample():
