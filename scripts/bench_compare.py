@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import psutil
+from wrong_weight import plant
 
 import onnxval
 from onnxval.providers.ort.sessions import level_name
@@ -92,16 +93,8 @@ peers_option = click.option("--peers/--no-peers", default=True, help="Also run P
 @click.pass_obj
 def twin(folder: Path, path: Path, peers: bool) -> None:
     """MODEL.onnx, with its inputs in MODEL.npz, against a copy with one wrong weight in its middle Conv."""
-    model = onnx.load(path)
-    convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
-    node = convolutions[len(convolutions) // 2]
-    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == node.input[1])
-    weights = onnx.numpy_helper.to_array(tensor).copy()
-    weights.flat[0] += 0.5
-    tensor.CopyFrom(onnx.numpy_helper.from_array(weights, tensor.name))
     wrong, inputs = folder / "wrong.onnx", path.with_suffix(".npz")
-    onnx.save(model, wrong)
-    click.echo(f"one wrong weight in {node.name}")
+    click.echo(f"one wrong weight in {plant(path, wrong, 0.5, lambda size: 0)}")
     arguments = (path, "--against", wrong, "--inputs", inputs, "--providers", "cpu", "--memory", "1GB")
     onnxval_row("onnxval --memory 1GB", folder, *arguments)
     peer_rows(peers, path, wrong, inputs, "cpu")

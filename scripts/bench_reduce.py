@@ -16,24 +16,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from wrong_weight import plant
 
 from onnxval.load.model import load_model
 from onnxval.load.samples import open_samples
 
 POLYGRAPHY = [sys.executable, "-c", "import sys; from polygraphy.tools import main; sys.exit(main())"]
-
-
-def plant(source: Path, destination: Path, error: float) -> str:
-    """Add `error` to one weight of the middle Conv, and return that node's name."""
-    model = onnx.load(source)
-    convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
-    node = convolutions[len(convolutions) // 2]
-    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == node.input[1])
-    weights = onnx.numpy_helper.to_array(tensor).copy()
-    weights.flat[weights.size // 2 + 17] += error
-    tensor.CopyFrom(onnx.numpy_helper.from_array(weights, tensor.name))
-    onnx.save(model, destination)
-    return str(node.name)
 
 
 def timed(commands: list[list[str]], folder: Path) -> tuple[float, float]:
@@ -89,7 +77,7 @@ def main() -> None:
     model = arguments.model.absolute()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        planted = plant(model, folder / "wrong.onnx", arguments.error)
+        planted = plant(model, folder / "wrong.onnx", arguments.error, lambda size: size // 2 + 17)
         np.savez(folder / "inputs.npz", **next(iter(open_samples(load_model(model), arguments.inputs))).arrays)
         options = "--against wrong.onnx --providers cpu --inputs inputs.npz -o reduced"
         seconds = timed([[sys.executable, "-m", "onnxval", "reduce", str(model), *options.split()]], folder)
