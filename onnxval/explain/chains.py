@@ -57,6 +57,7 @@ class Chains:
         # The tensors to force, each with the position of its node.
         self._forcible: dict[str, int] = {}
         self._aligned: Results | None = None
+        self._forced_runs: dict[frozenset[str], Results] = {}
         if self._experiment and findings.decisions:
             try:
                 self._realign()
@@ -125,16 +126,18 @@ class Chains:
         if aligned is not None and aligned.failure is None:
             findings.adopt_alignment(aligned, later)
 
-    @functools.cache  # noqa: B019  (it lives no longer than one comparison)
     def _forced_through(self, position: int) -> Results:
         """The results when every decision up to this node is the reference's, and later ones are free."""
         choices = {name: self._findings.choices[name] for name, at in self._forcible.items() if at <= position}
         return self._results_forcing(choices)
 
     def _results_forcing(self, choices: dict[str, Value]) -> Results:
-        self._trial.announce("finding the deciding node")
-        with forced(self._trial.candidate, choices) as subject:
-            return self._trial.results({CANDIDATE: forced_outputs(subject, self._trial.candidate.model)})
+        names, trial = frozenset(choices), self._trial
+        if names not in self._forced_runs:
+            trial.announce("finding the deciding node")
+            with forced(trial.candidate, choices) as subject:
+                self._forced_runs[names] = trial.results({CANDIDATE: forced_outputs(subject, trial.candidate.model)})
+        return self._forced_runs[names]
 
     def _decider(
         self, persists: Callable[[Results], bool], upstream: set[str], change: Change | None
@@ -164,7 +167,6 @@ class Chains:
                 jumps = [flip for flip in jumps if flip.node not in self._findings.roundings]
         return Decider(jumps[0], confirmed=False) if jumps else None
 
-    @functools.cache  # noqa: B019
     def _rounded_through(self, last: str) -> Results:
         """The results when every choice of rows, and every rounding up to this node, is the reference's."""
         choices = {name: self._findings.choices[name] for name in self._forcible}
