@@ -224,6 +224,8 @@ def _precision_cause(findings: Findings, name: str) -> tuple[str, int] | None:
 
 def _first_overflow(trial: Trial, findings: Findings, results: Results) -> tuple[str, int] | None:
     """The first node whose output is NaN or infinite on one side only, unless that dies away, as a mask's does."""
+    if not findings.overflows:
+        return None
     lasting = lasting_errors(trial.candidate.model.graph, findings)
     harmless = min(results.severity or GATE, GATE) / 2
     for node in findings.nodes.values():

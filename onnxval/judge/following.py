@@ -9,6 +9,7 @@ import torch
 
 from onnxval import decisions
 from onnxval.decisions.rounding import CASTS, TO_WHOLE
+from onnxval.decisions.samplers import SAMPLERS
 from onnxval.interpreter.tensors import to_numpy
 from onnxval.judge.bodies import has_bodies
 from onnxval.judge.findings import Decision, Findings
@@ -56,9 +57,9 @@ def _values(step: Step) -> tuple[list[Value], list[Value]]:
 
 
 def _doubt(step: Step) -> float:
-    """How far the oracle's value for a first input that was not exposed may be from the provider's."""
+    """How far the oracle's value for a sampler's unexposed image may be from the provider's."""
     slot = step.inputs[0]
-    if slot is None or slot.source is None:
+    if step.node.op_type not in SAMPLERS or slot is None or slot.source is None:
         return 0.0
     bound = slot_estimate(slot, step.device).bound()
     return float(bound.max()) if bound.numel() else 0.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -107,6 +108,15 @@ def node_reads(node: onnx.NodeProto) -> list[str]:
         used = [*(name for inner in graph.node for name in node_reads(inner)), *(value.name for value in graph.output)]
         names += [name for name in used if name not in own]
     return list(dict.fromkeys(names))
+
+
+def consumers_of(graph: onnx.GraphProto) -> defaultdict[str, list[onnx.NodeProto]]:
+    """The nodes that have each tensor among their own inputs."""
+    consumers = defaultdict(list)
+    for node in graph.node:
+        for name in dict.fromkeys(node.input):
+            consumers[name].append(node)
+    return consumers
 
 
 def describe(name: str, value: Value, declared: onnx.ValueInfoProto | None = None) -> onnx.ValueInfoProto:

@@ -36,7 +36,8 @@ class Server:
         self._taps: dict[int, Iterator[tuple[str, Value]]] = {}
 
     def open(self, spec: str, kernels: str | None, libraries: list[str], folder: str) -> dict[str, str]:
-        self.reset()
+        for handle in list(self._sessions):
+            self.unload(handle)
         os.chdir(folder)
         # Cached bytecode misses an edit made within the same second, and would litter the user's folder.
         sys.dont_write_bytecode |= kernels is not None
@@ -47,10 +48,6 @@ class Server:
     def passes(self) -> list[str]:
         assert self._provider is not None
         return self._provider.passes()
-
-    def reset(self) -> None:
-        for handle in list(self._sessions):
-            self.unload(handle)
 
     def module_files(self) -> list[str]:
         files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,6 +11,7 @@ import onnx
 import onnxruntime as ort
 
 from onnxval.load.model import Value
+from onnxval.providers.windows import consumers_of
 
 DOMAIN = "com.microsoft.nchwc"
 # ORT CPU computes float16 nodes in float32, in tensors named with this prefix.
@@ -30,10 +30,7 @@ class BlockedTensors:
         self._types = types
         self._nodes = {node.name: node for node in original.node}
         self._producers = {name: node for node in original.node for name in node.output}
-        self._consumers = defaultdict(list)
-        for node in original.node:
-            for name in dict.fromkeys(node.input):
-                self._consumers[name].append(node)
+        self._consumers = consumers_of(original)
         for node in graph.node:
             self._visit(node)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 
 import onnx
+
+from onnxval.providers.windows import consumers_of
 
 _REGRIDDED = "DoubleQDQRemoved_"
 _TOKEN = re.compile(r"_token_\d+$")
@@ -50,26 +51,19 @@ class QuantizedTensors:
         self.names: dict[str, str] = {}
         self.channels_last: set[str] = set()
         self._nodes = {node.name: node for node in original.node}
-        self._consumers = defaultdict(list)
-        for node in original.node:
-            for name in dict.fromkeys(node.input):
-                self._consumers[name].append(node)
+        self._consumers = consumers_of(original)
         kept = {name for node in original.node for name in node.output}
         present = {name for node in graph.node for name in node.output}
-        for node in graph.node:
-            name, plain = self._identify(node)
-            # Without its type, a shift to uint8 could not be undone.
-            typed = plain in types and types[plain].elem_type
-            if typed and name not in kept and plain not in present and name not in self.names:
-                self.names[name] = plain
-                present.add(plain)
-                if _is_channels_last(node):
-                    self.channels_last.add(name)
-        for name, plain in self._transposed(graph).items():
+        identified = [(*self._identify(node), _is_channels_last(node)) for node in graph.node]
+        # Without its type, a shift to uint8 could not be undone.
+        typed = [(name, plain, moved) for name, plain, moved in identified if plain in types and types[plain].elem_type]
+        transposed = [(name, plain, True) for name, plain in self._transposed(graph).items()]
+        for name, plain, is_channels_last in [*typed, *transposed]:
             if name not in kept and plain not in present and name not in self.names:
                 self.names[name] = plain
                 present.add(plain)
-                self.channels_last.add(name)
+                if is_channels_last:
+                    self.channels_last.add(name)
 
     def _source(self, node: onnx.NodeProto) -> onnx.NodeProto | None:
         """A node keeps the name of the one it replaces."""
