@@ -19,6 +19,7 @@ LABEL_NAME = "label|class|cls|categor"
 _FILTERS = {"NonMaxSuppression", "NonZero", "Compress"}
 _RESHAPERS = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
 _REQUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
+_PICKERS = {"Gather", "GatherElements", "GatherND", "Compress", "Slice", "Transpose", "Concat", "Div"}
 
 
 @dataclass
@@ -76,6 +77,12 @@ def source(value: ir.Value, through: set[str] = _RESHAPERS) -> ir.Value:
     while (node := value.producer()) and node.op_type in through and node.inputs[0] is not None:
         value = node.inputs[0]
     return value
+
+
+def row_source(value: ir.Value) -> ir.Node | None:
+    """The node that made the numbers from which a value was picked."""
+    node = source(value, _RESHAPERS | _PICKERS).producer()
+    return node and _chooser(node)
 
 
 def ancestors(value: ir.Value) -> Iterator[ir.Node]:

@@ -9,19 +9,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxval.decisions.margins import Array, is_float, widen
+from onnxval.decisions.margins import Array, widen
+from onnxval.detections.companions import companions, is_count
 from onnxval.detections.evidence import (
     BOX_NAME,
-    LABEL_NAME,
-    SCORE_NAME,
     Evidence,
     ancestors,
     are_corners,
     are_scores,
-    are_whole,
     named,
     source,
-    suppression_indices,
 )
 from onnxval.detections.rows import (
     DEFAULT_IOU_THRESHOLD,
@@ -34,7 +31,6 @@ from onnxval.detections.rows import (
     corners,
     numbers,
     per_row,
-    row_shape,
 )
 from onnxval.load.model import Value
 
@@ -69,10 +65,15 @@ class Lists(Format):
         boxes = boxes.reshape(-1, boxes.shape[-1])
         parts = {role: per_row(outputs, name, lead) for role, name in self.roles.items() if role != "count"}
         columns = {self.boxes: boxes[:, :4]} | {name: per_row(outputs, name, lead) for name in self.extras}
-        if boxes.shape[1] == 5:
-            parts["scores"] = columns[f"{self.boxes} (scores)"] = boxes[:, 4]
-        elif "scores" in parts:
+        batch = lead[0] if len(lead) == 2 else 1
+        if "scores" in parts:
             columns[self.roles["scores"]] = parts["scores"]
+        if boxes.shape[1] == 5:
+            columns[f"{self.boxes} ({'other columns' if 'scores' in parts else 'scores'})"] = boxes[:, 4]
+            parts.setdefault("scores", boxes[:, 4])
+        if "images" in parts and batch > 1:
+            # The batch axis already says which image, so these numbers are a result of their own.
+            columns[self.roles["images"]] = parts["images"]
         if "indices" in parts:
             parts = dict(zip(("images", "labels", "anchors"), parts["indices"].T, strict=True)) | parts
         scores, labels, anchors, images = (
@@ -80,12 +81,11 @@ class Lists(Format):
         )
         rows = Rows(corners(boxes[:, :4], self.order), scores, labels, anchors, parts.get("masks"), columns=columns)
         rows = replace(rows, box_type=boxes.dtype, score_type=parts.get("scores", boxes).dtype)
-        batch = lead[0] if len(lead) == 2 else 1
         real = ~is_padding(rows)
         if "count" in self.roles:
             counts = numbers(outputs, self.roles["count"])
-            if counts.size != batch:
-                raise Misfit(f"{self.roles['count']!r} has shape {list(counts.shape)}")
+            if not is_count(counts, lead):
+                raise Misfit(f"{self.roles['count']!r} is not one whole number for each image")
             real &= (np.arange(lead[-1]) < counts.reshape(-1, 1)).ravel()
         if images is None or batch > 1:
             images = np.repeat(np.arange(batch), lead[-1])
@@ -177,7 +177,7 @@ def _recognise_one(evidence: Evidence) -> Lists | None:
     ranked = sorted(shaped, key=lambda name: (not named(name, "box|det"), -len(evidence.selectors(name))))
     for name in ranked:
         boxes = widen(shaped[name])
-        roles, extras = _companions(evidence, name, boxes)
+        roles, extras = companions(evidence, name, boxes)
         if evidence.asked or _bears_out(evidence, name, boxes, roles):
             found = Lists(name, box_order(evidence, name, boxes[..., :4]), roles, extras)
             if "scores" in roles or boxes.shape[-1] == 5:
@@ -199,52 +199,6 @@ def _bears_out(evidence: Evidence, name: str, boxes: Array, roles: dict[str, str
     if named(name, BOX_NAME):
         return ordered or bool((boxes[..., 2:4] >= 0).all())
     return ordered and "labels" in roles and scores.size >= _FEWEST_TELLING_ROWS
-
-
-def _companions(evidence: Evidence, boxes_name: str, boxes: Array) -> tuple[dict[str, str], list[str]]:
-    """The role of each output that has a row for every box, and those that have rows but no known role."""
-    lead = boxes.shape[:-1]
-    roles = {role: name for role, name in evidence.roles.items() if role not in ("boxes", "order")}
-    extras = []
-    selectors = evidence.selectors(boxes_name)
-    others = {name: array for name, array in evidence.tensors().items() if name != boxes_name}
-    for name in sorted(others, key=lambda name: not named(name, f"{SCORE_NAME}|{LABEL_NAME}")):
-        array, rest = others[name], row_shape(others[name].shape, lead)
-        if named(name, "(^|_)(num|count|valid)") and array.size == (lead[0] if len(lead) == 2 else 1):
-            roles.setdefault("count", name)
-        elif rest is not None and _chosen_alike(evidence, name, selectors):
-            role = _role(evidence, name, array, rest, taken={*roles, *(["scores"] if boxes.shape[-1] == 5 else [])})
-            if role and role not in roles:
-                roles[role] = name
-            elif selectors:
-                extras.append(name)
-    return roles, extras
-
-
-def _chosen_alike(evidence: Evidence, name: str, selectors: frozenset[ir.Node]) -> bool:
-    """Whether an output's rows are those of the boxes, and do not merely number the same in this sample."""
-    own = evidence.selectors(name)
-    return own >= selectors or (bool(own) and named(name, f"{SCORE_NAME}|{LABEL_NAME}|mask"))
-
-
-def _role(evidence: Evidence, name: str, array: Array, rest: tuple[int, ...], taken: set[str]) -> str | None:
-    indices = suppression_indices(evidence.value(name))
-    if indices and (indices[1] is not None or rest == (3,)):
-        return {None: "indices", 0: "images", 1: "labels", 2: "anchors"}[indices[1]]
-    if rest:
-        is_mask = len(rest) >= 2 and (named(name, "mask") or (min(rest[-2:]) >= 14 and are_scores(widen(array))))
-        return "masks" if is_mask else None
-    if array.dtype == bool:
-        return None
-    if not is_float(array):
-        if named(name, LABEL_NAME):
-            return "labels"
-        return "images" if named(name, "batch|image") else "anchors" if named(name, "index|indices|idx") else "labels"
-    if named(name, SCORE_NAME):
-        return "scores"
-    if named(name, LABEL_NAME) or "scores" in taken:
-        return "labels" if are_whole(widen(array)) else None
-    return "scores" if are_scores(widen(array)) else "labels" if are_whole(widen(array)) else None
 
 
 def _is_box_shaped(array: Array) -> bool:
