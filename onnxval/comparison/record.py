@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from onnxval.comparison.api import Progress
+from onnxval.comparison.request import Progress
 from onnxval.errors import InputError
 from onnxval.load.memory import window_bytes
 from onnxval.load.model import Model, ModelSource, load_model

@@ -1,14 +1,9 @@
-"""The providers of one comparison, each with its model, started and run side by side."""
+"""One provider of a comparison, with its model and its session."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from types import TracebackType
-from typing import Self
 
 import numpy as np
 
@@ -26,7 +21,6 @@ class Runner:
     provider: Provider
     model: Model
     original: Model
-    label: str
     session: Session | None = None
     failure: ProviderError | None = None
     info: dict[str, str] = field(default_factory=dict)
@@ -42,6 +36,10 @@ class Runner:
         )
         if not self.renames:
             raise InputError(f"{self.model.name} and {self.original.name} have no output in common")
+
+    @property
+    def label(self) -> str:
+        return self.provider.label
 
     @property
     def is_unavailable(self) -> bool:
@@ -92,37 +90,3 @@ def _match(kind: str, model: Model, wanted: list[str], offered: list[str]) -> di
     if missing := [name for name in wanted if name not in matched]:
         raise InputError(f"{model.name} has the {kind} {missing[0]!r}, which the reference model lacks: it is no twin")
     return matched
-
-
-class Crew(ExitStack):
-    """Owns providers and their sessions, and the threads that wait on them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.providers: list[Provider] = []
-        self._threads = ThreadPoolExecutor(max_workers=8)
-        self._started: list[Future[object]] = []
-
-    def hire(self, provider: Provider) -> Provider:
-        self.providers.append(self.enter_context(provider))
-        return provider
-
-    def start(self, action: Callable[[Runner], object], runners: Sequence[Runner]) -> list[Future[object]]:
-        futures = [self._threads.submit(action, runner) for runner in runners]
-        self._started = [future for future in self._started if not future.done()] + futures
-        return futures
-
-    def wait(self) -> None:
-        wait(self._started)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool | None:
-        if error is not None and not all(future.done() for future in self._started):
-            for provider in self.providers:
-                provider.abort()
-        self._threads.shutdown(cancel_futures=True)
-        return super().__exit__(kind, error, traceback)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxval.comparison.runners import Crew, Runner
+from onnxval.comparison.crew import Crew
+from onnxval.comparison.request import Request
+from onnxval.comparison.runners import Runner
 from onnxval.comparison.verdict import failed_comparison, inspect_sample
 from onnxval.detections import choose_reader
 from onnxval.explain.trial import Trial
@@ -27,16 +29,12 @@ _MOST_NEAR_FLIPS = 10
 
 @dataclass(frozen=True)
 class SurveyOptions:
-    # The format, the score threshold and the IoU threshold.
-    detections: tuple[str | None, float | None, float | None]
+    """The request, with those of its options that had to be parsed."""
+
+    request: Request
     atol: Mapping[str, float]
     rtol: Mapping[str, float]
     budget: int
-    inspect: int
-    repeat: int
-    explain: bool
-    picture: bool
-    progress: Callable[[str, int, int | None], None]
 
 
 @dataclass(eq=False)
@@ -95,18 +93,21 @@ def survey(
     first: Sample,
     rest: Iterator[Sample],
     options: SurveyOptions,
-) -> list[Comparison]:
+) -> list[tuple[Comparison, Sample | None]]:
+    """For each candidate, its comparison and the sample that this shows."""
+    request = options.request
     reference, *candidates = runners
     tallies = {runner: _Tally() for runner in candidates}
     gate = Gate(None, options.atol, options.rtol)
     for index, (sample, outputs) in enumerate(_run_all(crew, runners, itertools.chain([first], rest))):
-        options.progress("running samples", index + 1, source.count)
+        request.announce("running samples", index + 1, source.count)
         expected = outputs[reference]
         if index == 0 and expected is not None:
-            gate.reader = choose_reader(reference.model, sample.arrays, expected, *options.detections)
+            thresholds = request.score_threshold, request.iou_threshold
+            gate.reader = choose_reader(reference.model, sample.arrays, expected, request.detections, *thresholds)
         for runner, tally in tallies.items():
             if tally.failed is None:
-                tally.add(_keep(sample, expected, runner, outputs[runner], gate), options.inspect)
+                tally.add(_keep(sample, expected, runner, outputs[runner], gate), request.inspect)
         if all(tally.failed for tally in tallies.values()):
             crew.wait()  # No session may be used from two threads at once.
             break
@@ -119,7 +120,7 @@ def _run_all(
     """The next sample is read, and then running, while the caller compares the last one's outputs."""
 
     def start(sample: Sample | None) -> list[Any]:
-        return crew.start(lambda runner: runner.run(sample.arrays), runners) if sample is not None else []
+        return [crew.start(runner.provider, runner.run, sample.arrays) for runner in runners] if sample else []
 
     sample: Sample | None = next(samples)
     running = start(sample)
@@ -141,16 +142,16 @@ def _keep(sample: Sample, expected: Any, runner: Runner, actual: Any, gate: Gate
 
 def _conclude(
     reference: Runner, candidate: Runner, tally: _Tally, gate: Gate, source: SampleSource, options: SurveyOptions
-) -> Comparison:
-    failure = reference.failure or candidate.failure
+) -> tuple[Comparison, Sample | None]:
+    request, failure = options.request, reference.failure or candidate.failure
     if reference.session is None or candidate.session is None:
         assert failure is not None
-        return failed_comparison(reference.label, candidate.label, failure)
+        return failed_comparison(reference.label, candidate.label, failure), None
     inspected: dict[_Kept, Comparison] = {}
-    for kept in tally.chosen(options.inspect):
+    for kept in tally.chosen(request.inspect):
         trial = _trial(reference, candidate, kept, gate, options)
-        worth_explaining = functools.partial(_could_be_shown, kept, inspected) if options.explain else lambda _: False
-        inspected[kept] = inspect_sample(trial, kept.results, failure, options.repeat, worth_explaining)
+        worth_explaining = functools.partial(_could_be_shown, kept, inspected) if request.explain else lambda _: False
+        inspected[kept] = inspect_sample(trial, kept.results, failure, request.repeat, worth_explaining)
     verdict = worst_verdict(comparison.verdict for comparison in inspected.values())
     shown, comparison = next(pair for pair in inspected.items() if pair[1].verdict == verdict)
     comparison.failure = comparison.failure or next((each.failure for each in inspected.values() if each.failure), None)
@@ -171,9 +172,9 @@ def _conclude(
         comparison.notes.append("no sample had any detection, so matching boxes says nothing: use inputs with objects")
     if missing := [spec.name for spec in reference.model.outputs if spec.name not in candidate.renames.values()]:
         comparison.not_inspected.append(f"outputs that the twin lacks: {', '.join(missing)}")
-    if options.picture:
+    if request.picture:
         comparison.picture = picture(shown.sample.arrays, source.recipe)
-    return comparison
+    return comparison, shown.sample
 
 
 def _could_be_shown(kept: _Kept, earlier: dict[_Kept, Comparison], findings: Findings) -> bool:
@@ -186,22 +187,24 @@ def _could_be_shown(kept: _Kept, earlier: dict[_Kept, Comparison], findings: Fin
     return not verdicts or (any(findings.tf32) and verdicts <= {"identical", "rounding"})
 
 
-def _trial(reference: Runner, candidate: Runner, kept: _Kept, gate: Gate, options: SurveyOptions) -> Trial:
-    def subject(role: int, runner: Runner) -> Subject:
-        assert runner.session is not None
-        inputs = runner.inputs_for(kept.sample.arrays)
-        return Subject(role, runner.label, runner.provider, runner.provider.spec, runner.model, runner.session, inputs)
+def subject_of(runner: Runner, role: int, sample: Sample) -> Subject:
+    assert runner.session is not None
+    inputs = runner.inputs_for(sample.arrays)
+    return Subject(role, runner.label, runner.provider, runner.provider.spec, runner.model, runner.session, inputs)
 
+
+def _trial(reference: Runner, candidate: Runner, kept: _Kept, gate: Gate, options: SurveyOptions) -> Trial:
     activity = [""]
 
     def announce(text: str) -> None:
         activity[0] = f"{candidate.label}: {text}"
-        options.progress(activity[0], 0, None)
+        options.request.announce(activity[0])
 
     settings = WalkSettings(
         options.budget,
         twins=candidate.model is not reference.model,
-        on_step=lambda done, total: options.progress(activity[0], done, total),
+        first_only=options.request.first_only,
+        on_step=lambda done, total: options.request.announce(activity[0], done, total),
     )
-    subjects = subject(REFERENCE, reference), subject(CANDIDATE, candidate)
+    subjects = subject_of(reference, REFERENCE, kept.sample), subject_of(candidate, CANDIDATE, kept.sample)
     return Trial(subjects, kept.outputs, gate, settings, candidate.renames, announce)

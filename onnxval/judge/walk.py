@@ -38,11 +38,15 @@ def judging_device() -> str:
 
 @dataclass(frozen=True)
 class WalkSettings:
-    """`only` limits the oracle to regions with one of these nodes. `budget` is for each side's window, in bytes."""
+    """`only` limits the oracle to regions with one of these nodes. `budget` is for each side's window, in bytes.
+
+    `first_only` spares the oracle the nodes after a twin's first change, as long as that change proves a fault.
+    """
 
     budget: int
     twins: bool = False
     only: frozenset[str] | None = None
+    first_only: bool = False
     find_non_finite: bool = False
     on_step: Callable[[int, int], None] = lambda done, total: None
     device: str = field(default_factory=judging_device)
@@ -73,6 +77,8 @@ class _Walk:
         self._judged: set[tuple[int, int]] = set()
         # A limited walk of one side stops when it has judged these.
         self._remaining = set(settings.only) if settings.only and reference is None else None
+        # With `first_only`, the name and index of the node after which the oracle was spared.
+        self._first_change: tuple[str, int] | None = None
         self._facts: dict[str, NodeFacts] = {}
         self._found = Findings()
 
@@ -83,6 +89,9 @@ class _Walk:
             self._found.failure = error
         for fault in self._changes.faults(self._graph) if self._changes else ():
             self._blame(fault)
+        if self._first_change and all(fault.node != self._first_change[0] for fault in self._found.faults):
+            settings = dataclasses.replace(self._settings, first_only=False)
+            return _Walk(self._reference, self._candidate, settings, self._prefix).run()
         settle_statuses(self._graph, self._facts, self._found, self._settings.twins)
         self._found.replace_faults(self._found.faults)
         return self._found
@@ -123,10 +132,14 @@ class _Walk:
             facts.narrowed = self._changes.visit(step, partner, report.accumulated) or is_quantized(step.node)
             if other is not None and self._changes.is_suspected(step.node):
                 self._draw_difference(step, other)
+                if self._settings.first_only:
+                    self._first_change = self._first_change or (name, step.index)
         if oracle.is_random(step.node):
             self._found.random.append(name)
         for each, subject in sides if self._settings.find_non_finite else ():
             self._note_non_finite(each, subject)
+        if self._comes_after_first_change(step):
+            return
         # The same bits on both sides are never a fault, so they need no oracle.
         if not same_outputs and bodies.has_bodies(step.node):
             self._visit_bodies(step, partner, facts)
@@ -136,6 +149,10 @@ class _Walk:
             following.keep_choices(step, partner, self._found)
             if not any(judgement.is_wrong or judgement.is_coarse for judgement, _ in facts.judgements):
                 facts.flipped = following.follow(name, step, partner, same_outputs, self._found)
+
+    def _comes_after_first_change(self, step: Step) -> bool:
+        change = self._first_change
+        return change is not None and all(each.constant or each.index > change[1] for each in step.region())
 
     def _ran_on(self, step: Step, subject: Subject) -> str:
         return self._placement[subject.role].get(step.name, subject.behaves_as.name)

@@ -6,10 +6,12 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from onnxval.load.model import Model, Value
 from onnxval.providers.spec import ProviderSpec
+
+if TYPE_CHECKING:
+    from onnxval.load.model import Model, Value
 
 Arrays: TypeAlias = "Mapping[str, Value]"
 Kernels: TypeAlias = "str | os.PathLike[str] | Mapping[str, Callable[..., Any]] | None"

@@ -9,13 +9,15 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxval.errors import InputError, ProviderError
-from onnxval.load.model import Model, Value, save_model
 from onnxval.providers import process
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session, Tap
 from onnxval.providers.spec import ProviderSpec
+
+if TYPE_CHECKING:
+    from onnxval.load.model import Model, Value
 
 
 class RemoteProvider(Provider):
@@ -115,6 +117,8 @@ class RemoteSession(Session):
         return worker
 
     def _save_copy(self, scratch: Path) -> Path:
+        from onnxval.load.model import save_model  # Workers are started before onnx is imported.
+
         try:
             self._copy = tempfile.mkdtemp(dir=scratch)
             return save_model(self._model.onnx, Path(self._copy, "model.onnx"))

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from onnxval.comparison.api import Progress, compare
-from onnxval.load.model import Model, ModelSource, load_model
-from onnxval.load.samples import Inputs, open_samples
-from onnxval.providers import parse_provider
+from onnxval.comparison.api import compare, comparing
+from onnxval.comparison.request import Progress, Request
 from onnxval.reduction.folder import check_destination
 from onnxval.reduction.result import Reduction
 
-_FOR_SAMPLES = ("iterations", "seed", "input_shapes", "val_range", "preprocess")
-_FOR_PROVIDERS: dict[str, Any] = {"kernels": None, "custom_op_libraries": (), "memory": None, "timeout": None}
+if TYPE_CHECKING:
+    from onnxval.load.model import Model, ModelSource
+    from onnxval.load.samples import Inputs
 
 
 def reduce(
@@ -34,26 +34,13 @@ def reduce(
     The other arguments are those of `compare`. Raises NothingToReduce if the results hold, and NotReproduced if no
     piece of the model shows the divergence; nothing is written then.
     """
-    folder = Path(output)
-    check_destination(folder, [model, against, inputs, data_loader_script, options.get("kernels")])
-    original = load_model(model)
-    twin = original if against is None else load_model(against)
-    sampling = {name: options[name] for name in _FOR_SAMPLES if name in options}
-    if data_loader_script is not None or isinstance(inputs, Iterator):
-        # The sample is needed twice, and these may not give it again.
-        inputs = [each.arrays for each in open_samples(original, inputs, loader_script=data_loader_script, **sampling)]
-    report = compare(
-        original, providers, inputs, against=None if against is None else twin, progress=progress, **options
+    arguments = inspect.signature(compare).bind(
+        model, providers, inputs, against=against, data_loader_script=data_loader_script, progress=progress, **options
     )
-    # These import torch, which `compare` does while its workers load the model.
-    from onnxval.reduction.reducer import reduce_targets
-    from onnxval.reduction.target import targets_of, worst_comparison
+    arguments.apply_defaults()
+    request, folder = Request(**arguments.arguments, first_only=True), Path(output)
+    check_destination(folder, [model, against, inputs, data_loader_script, request.kernels])
+    with comparing(request) as compared:
+        from onnxval.reduction.reducer import reduce_compared  # By now torch has been imported.
 
-    targets = targets_of(report)
-    if inputs is None:
-        specs = map(parse_provider, report.providers)
-        inputs = next((spec.options["path"] for spec in specs if spec.name == "recorded"), None)
-    shown = worst_comparison(report).samples.shown
-    sample = next(sample for sample in open_samples(original, inputs, **sampling) if sample.name == shown)
-    running = {name: options.get(name, default) for name, default in _FOR_PROVIDERS.items()}
-    return reduce_targets(targets, (original, twin), sample.arrays, folder, running, progress or (lambda *_: None))
+        return reduce_compared(request, compared, folder)

@@ -88,7 +88,7 @@ def capture(subject: Subject, nodes: Collection[ir.Node], settings: WalkSettings
 
 
 def _copy(value: Value) -> Value:
-    """A tapped tensor is mapped from a worker's memory, along with the rest of its window."""
+    """A provider in this process may hand out a view of a larger tensor, or of a file."""
     if isinstance(value, list):
         return [_copy(item) for item in value]
     return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value

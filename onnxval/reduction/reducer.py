@@ -8,15 +8,16 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-from onnxval.comparison.api import Progress
+from onnxval.comparison.conduct import Compared
+from onnxval.comparison.request import Request
 from onnxval.comparison.runners import Runner
-from onnxval.judge.trace import CANDIDATE, Subject
+from onnxval.comparison.survey import subject_of
+from onnxval.judge.trace import CANDIDATE, REFERENCE
 from onnxval.judge.walk import WalkSettings
 from onnxval.load.memory import window_bytes
-from onnxval.load.model import Model
-from onnxval.providers import Provider, ProviderSpec, open_provider
+from onnxval.load.samples import Sample
+from onnxval.providers import Provider
 from onnxval.providers.base import Arrays
 from onnxval.reduction.capture import Site, capture, sites
 from onnxval.reduction.context import MOST_NODES, isolate, isolate_change
@@ -25,50 +26,38 @@ from onnxval.reduction.reproducer import write_reproducer
 from onnxval.reduction.result import NotReproduced, Reduction
 from onnxval.reduction.script import Evidence, make_script
 from onnxval.reduction.shrink import shrink
-from onnxval.reduction.target import ROUNDING, Target
+from onnxval.reduction.target import ROUNDING, Target, targets_of, worst_position
 from onnxval.reduction.trials import Trials, run
 from onnxval.report import Divergence
 
 
-def reduce_targets(
-    targets: list[Target],
-    models: tuple[Model, Model],
-    inputs: Arrays,
-    folder: Path,
-    options: Mapping[str, Any],
-    progress: Progress,
-) -> Reduction:
-    """`models` are by role, and `options` are those of `compare` that say how to run a provider."""
+def reduce_compared(request: Request, compared: Compared, folder: Path) -> Reduction:
+    targets, worst = targets_of(compared.report), worst_position(compared.report)
+    sample = compared.shown[worst]
+    assert sample is not None
     for target in targets:
-        with _Reducer(target, models, inputs, options, progress) as reducer:
+        with _Reducer(request, target, (compared.reference, compared.candidates[worst]), sample) as reducer:
             if reduction := reducer.write(folder):
                 return reduction
     raise NotReproduced(_why_not(targets[0].divergence))
 
 
 class _Reducer(ExitStack):
-    def __init__(
-        self,
-        target: Target,
-        models: tuple[Model, Model],
-        inputs: Arrays,
-        options: Mapping[str, Any],
-        progress: Progress,
-    ):
+    """`runners` are by role, with the sessions that showed the divergence."""
+
+    def __init__(self, request: Request, target: Target, runners: tuple[Runner, Runner], sample: Sample):
         super().__init__()
-        self._target, self._models, self._inputs = target, models, inputs
-        self._options, self._progress = options, progress
-        self._settings = WalkSettings(window_bytes(options["memory"]))
+        self._request, self._target, self._runners, self._sample = request, target, runners, sample
+        self._settings = WalkSettings(window_bytes(request.memory))
 
     def write(self, folder: Path) -> Reduction | None:
-        target = self._target
-        self._progress("cutting out the blamed node", 0, None)
-        blamed, other = self._open(target.blamed), self._open(target.other)
-        model = self._models[target.role]
-        inputs = Runner(blamed, model, self._models[0], blamed.label).inputs_for(self._inputs)
-        session = self.enter_context(blamed.load(model))
-        subject = Subject(target.role, blamed.label, blamed, target.blamed, model, session, inputs)
-        trials = Trials(target, blamed, other, self._settings, lambda count: self._progress("shrinking", count, None))
+        request, target = self._request, self._target
+        request.announce("cutting out the blamed node")
+        subject = subject_of(self._runners[target.role], target.role, self._sample)
+        blamed, other = subject.provider, self._runners[1 - target.role].provider
+        if other.spec != target.other:
+            other = self.enter_context(request.open(target.other))
+        trials = Trials(target, blamed, other, self._settings, lambda count: request.announce("shrinking", count))
         for site in sites(subject, target, self._settings):
             found = self._from_recording(site) if subject.is_recording else self._smallest(site, trials)
             if found is None:
@@ -81,8 +70,8 @@ class _Reducer(ExitStack):
                 actual,
                 subject.behaves_as,
                 self._versions(blamed, other),
-                self._options["kernels"],
-                self._options["custom_op_libraries"],
+                request.kernels,
+                request.custom_op_libraries,
             )
             script = make_script(evidence)
             before, after = whole.piece.shapes(), specimen.piece.shapes()
@@ -90,7 +79,7 @@ class _Reducer(ExitStack):
                 folder,
                 target.divergence,
                 {node.name: node.op_type for node in specimen.piece.nodes},
-                len(model.graph),
+                len(subject.model.graph),
                 {
                     name: (before[name], after[name])
                     for name in specimen.piece.fed | specimen.piece.weights
@@ -106,16 +95,12 @@ class _Reducer(ExitStack):
             return reduction
         return None
 
-    def _open(self, spec: ProviderSpec) -> Provider:
-        given = {name: self._options[name] for name in ("kernels", "custom_op_libraries", "timeout")}
-        return self.enter_context(open_provider(spec, **given))
+    def _isolate_change(self, site: Site) -> Specimen | None:
+        return isolate_change(site, self._runners[REFERENCE].model, self._sample.arrays, self._settings)
 
     def _smallest(self, site: Site, trials: Trials) -> tuple[Specimen, Specimen, Arrays] | None:
         """The specimen as it was cut out, the same shrunk, and the blamed side's outputs for that."""
-        if self._target.cause == "model":
-            whole = isolate_change(site, self._models[0], self._inputs, self._settings)
-        else:
-            whole = isolate(site, trials, self._settings)
+        whole = self._isolate_change(site) if self._target.cause == "model" else isolate(site, trials, self._settings)
         symptom = whole and trials.symptom(whole, site.name)
         if whole is None or not symptom:
             return None
@@ -129,7 +114,7 @@ class _Reducer(ExitStack):
         values = capture(site.subject, site.nodes, self._settings)
         try:
             if self._target.cause == "model":
-                specimen = isolate_change(site, self._models[0], self._inputs, self._settings)
+                specimen = self._isolate_change(site)
             else:
                 specimen = Specimen(cut(site.subject.model, site.nodes, values))
         except NotCaptured:

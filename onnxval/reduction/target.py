@@ -30,13 +30,13 @@ class Target:
         return self.divergence.cause
 
 
-def worst_comparison(report: Report) -> Comparison:
-    return next(comparison for comparison in report.comparisons if comparison.verdict == report.verdict)
+def worst_position(report: Report) -> int:
+    return [comparison.verdict for comparison in report.comparisons].index(report.verdict)
 
 
 def targets_of(report: Report) -> list[Target]:
     """There are two only where twins ran on one provider, whose label does not tell them apart."""
-    comparison = worst_comparison(report)
+    comparison = report.comparisons[worst_position(report)]
     divergence = _divergence(comparison, report)
     labels = {CANDIDATE: comparison.candidate, REFERENCE: comparison.reference}
     roles = [role for role, label in labels.items() if label == divergence.provider]

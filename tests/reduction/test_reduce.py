@@ -153,6 +153,14 @@ def test_wrong_values_do_not_shrink_into_nans(tmp_path):
     assert sizes(reduced(tmp_path, *graph("y = Exp(x)", normal(16)), kernels=kernels)) == {"x": [4]}
 
 
+def test_a_harmless_change_in_a_twin_hides_no_wrong_kernel_after_it(tmp_path):
+    text = "(float[64] x) => (float[64] y) { a = Mul(x, up) b = Mul(a, down) y = Tanh(b) }"
+    model, twin = (parse(text, up=np.float32(gain), down=np.float32(1 / gain)) for gain in (2, 4))
+    options = {"against": twin, "kernels": {"Tanh": too_large(torch.tanh)}, "output": tmp_path / "out"}
+    found = onnxval.reduce(model, "cpu,triton", {"x": normal(64)}, **options).divergence
+    assert (found.node, found.cause, found.provider) == ("Tanh_2", "kernel", "triton")
+
+
 def test_the_sample_that_fails_is_the_one_reduced(tmp_path):
     model, inputs = graph("y = Exp(x)", np.zeros(8, np.float32))
     samples = iter([inputs, {"given": np.float32([0, 0, 0, 0, 0, -7, 0, 0])}, inputs])
