@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxval.errors import InputError, ProviderError
-from onnxval.providers import wire
+from onnxval.providers.wire import Wire, shared_memory
 
 _MOST_IDLE = 6
 _PIPE_BYTES = 1 << 20
@@ -31,14 +31,19 @@ class Worker:
         self.loaded_files: list[str] = []
         self._started = time.time()
         self._timed_out = False
+        shared = shared_memory()
+        passed = [] if shared is None else [shared]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "onnxval.providers.worker", str(self.scratch)],
+            [sys.executable, "-P", "-m", "onnxval.providers.worker", str(self.scratch), *map(str, passed)],
+            pass_fds=passed,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             pipesize=_PIPE_BYTES,
             start_new_session=True,  # Ctrl-C is for this process, which then stops its workers.
         )
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._wire = Wire(self._process.stdout, self._process.stdin, shared)
         self.pid = self._process.pid
         _living.add(self)
 
@@ -54,14 +59,13 @@ class Worker:
             return False
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        assert self._process.stdin is not None and self._process.stdout is not None
         watchdog = threading.Timer(timeout or 0, self._give_up)
         node = None
         try:
             if timeout:
                 watchdog.start()
-            wire.send(self._process.stdin, [method, arguments])
-            while "at" in (reply := wire.receive(self._process.stdout)):
+            self._wire.send([method, arguments])
+            while "at" in (reply := self._wire.receive()):
                 node = reply["at"]
         except (EOFError, OSError, ValueError):
             raise self._death(node, timeout) from None

@@ -1,63 +1,106 @@
-"""Messages between onnxval and its workers: a line of JSON, then the bytes of each array that it mentions."""
+"""Messages between onnxval and its workers: a line of JSON, then the bytes of each array that it mentions.
+
+Pipes are slow in sandboxed containers, so arrays go through shared memory as far as they fit in it.
+"""
 
 from __future__ import annotations
 
 import json
+import mmap
+import os
+from collections.abc import Callable
 from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
 
-
-def send(stream: IO[bytes], message: Any) -> None:
-    buffers: list[np.ndarray] = []
-    stream.write(json.dumps(_encode(message, buffers)).encode() + b"\n")
-    for array in buffers:
-        stream.write(_bytes_of(array))
-    stream.flush()
+_SHARED_BYTES = 32 << 20
 
 
-def receive(stream: IO[bytes]) -> Any:
-    """Raises EOFError if the other end has gone."""
-    line = stream.readline()
-    if not line.endswith(b"\n"):
-        raise EOFError
-    return _decode(json.loads(line), stream)
+def shared_memory() -> int | None:
+    """A descriptor for both ends of a Wire. None where the system has no such files, or a limit on their size."""
+    if not hasattr(os, "memfd_create"):
+        return None
+    descriptor = os.memfd_create("onnxval")
+    try:
+        os.ftruncate(descriptor, _SHARED_BYTES)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+class Wire:
+    """The two ends take turns, and a receiver copies the arrays out, so one area serves every message.
+
+    It takes over the descriptor `shared`.
+    """
+
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes], shared: int | None):
+        self._incoming, self._outgoing = incoming, outgoing
+        self._area = np.frombuffer(bytearray() if shared is None else mmap.mmap(shared, _SHARED_BYTES), np.uint8)
+        if shared is not None:
+            os.close(shared)
+
+    def send(self, message: Any) -> None:
+        piped: list[np.ndarray] = []
+        used = 0
+
+        def place(array: np.ndarray) -> int | None:
+            nonlocal used
+            if used + array.nbytes > self._area.size:
+                piped.append(array)
+                return None
+            offset, used = used, used + array.nbytes
+            self._area[offset : offset + array.nbytes] = _bytes_of(array)
+            return offset
+
+        self._outgoing.write(json.dumps(_encode(message, place)).encode() + b"\n")
+        for array in piped:
+            self._outgoing.write(_bytes_of(array).data)
+        self._outgoing.flush()
+
+    def receive(self) -> Any:
+        """Raises EOFError if the other end has gone."""
+        line = self._incoming.readline()
+        if not line.endswith(b"\n"):
+            raise EOFError
+        return self._decode(json.loads(line))
+
+    def _decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._decode(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if "items" in value:
+            return {key: self._decode(item) for key, item in value["items"]}
+        if "strings" in value:
+            return np.array(value["strings"], object).reshape(value["shape"])
+        array, offset = np.empty(value["shape"], getattr(ml_dtypes, value["dtype"], value["dtype"])), value["offset"]
+        if offset is not None:
+            _bytes_of(array)[:] = self._area[offset : offset + array.nbytes]
+        elif self._incoming.readinto(_bytes_of(array).data) != array.nbytes:  # type: ignore[attr-defined]
+            raise EOFError
+        return array
 
 
 def size_of(value: Any) -> int:
     return sum(map(size_of, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
 
 
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
 
 
-def _encode(value: Any, buffers: list[np.ndarray]) -> Any:
+def _encode(value: Any, place: Callable[[np.ndarray], int | None]) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value, order="C")
         if array.dtype.kind in "OUS":
             texts = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in array.flat]
             return {"strings": texts, "shape": array.shape}
-        buffers.append(array)
-        return {"dtype": array.dtype.name, "shape": array.shape}
+        return {"dtype": array.dtype.name, "shape": array.shape, "offset": place(array)}
     if isinstance(value, dict):
-        return {"items": [[key, _encode(item, buffers)] for key, item in value.items()]}
+        return {"items": [[key, _encode(item, place)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
-        return [_encode(item, buffers) for item in value]
+        return [_encode(item, place) for item in value]
     return value
-
-
-def _decode(value: Any, stream: IO[bytes]) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, stream) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if "items" in value:
-        return {key: _decode(item, stream) for key, item in value["items"]}
-    if "strings" in value:
-        return np.array(value["strings"], object).reshape(value["shape"])
-    array = np.empty(value["shape"], getattr(ml_dtypes, value["dtype"], value["dtype"]))
-    if array.size and stream.readinto(_bytes_of(array)) != array.nbytes:  # type: ignore[attr-defined]
-        raise EOFError
-    return array

@@ -15,10 +15,10 @@ from typing import Any
 
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.model import Value, load_model
-from onnxval.providers import wire
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session
 from onnxval.providers.local import local_provider
 from onnxval.providers.spec import parse_provider
+from onnxval.providers.wire import Wire, size_of
 
 _BATCH_BYTES = 4 << 20
 _BATCH_TENSORS = 256
@@ -82,7 +82,7 @@ class Server:
         batch, size = [], 0
         for name, value in self._taps[handle]:
             batch.append((name, value))
-            size += wire.size_of(value)
+            size += size_of(value)
             if singly or size >= _BATCH_BYTES or len(batch) >= _BATCH_TENSORS:
                 break
         return batch
@@ -107,27 +107,27 @@ def _end_with_parent(parent: int, scratch: str) -> None:
     os._exit(1)
 
 
-def serve(scratch: str) -> None:
+def serve(scratch: str, shared: int | None = None) -> None:
     threading.Thread(target=_end_with_parent, args=(os.getppid(), scratch), daemon=True).start()
     # Whatever a kernel prints must stay out of the replies.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    wire = Wire(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), shared)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     tempfile.tempdir = scratch
-    server = Server(lambda node: wire.send(replies, {"at": node}))
+    server = Server(lambda node: wire.send({"at": node}))
     try:
         while True:
-            method, arguments = wire.receive(requests)
+            method, arguments = wire.receive()
             try:
                 reply = {"result": getattr(server, method)(*arguments)}
             except Exception as error:
                 reply = _describe(error)
             sys.stdout.flush()
-            wire.send(replies, reply)
+            wire.send(reply)
             del reply, arguments
     except (EOFError, BrokenPipeError):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(sys.argv[1], *map(int, sys.argv[2:]))
