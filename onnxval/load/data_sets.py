@@ -16,8 +16,7 @@ from onnx import numpy_helper
 
 from onnxval.errors import InputError
 from onnxval.files import atomic_path
-from onnxval.load.folders import entries, reading
-from onnxval.load.limits import check_size
+from onnxval.load.folders import entries, read_whole
 from onnxval.load.model import Model, Value
 
 Role = Literal["input", "output"]
@@ -76,9 +75,7 @@ def _to_proto(name: str, value: Value) -> Any:
 
 
 def _read(path: Path, declared: ir.TypeProtocol | None) -> tuple[str, Value]:
-    with reading(path):
-        check_size(path, path.stat().st_size)
-        content = path.read_bytes()
+    content = read_whole(path)
     try:
         if isinstance(declared, ir.SequenceType):
             sequence = onnx.SequenceProto.FromString(content)

@@ -1,4 +1,4 @@
-"""Finding sample files in folders that also hold other things."""
+"""Opening a user's files, and finding them in folders that also hold other things."""
 
 from __future__ import annotations
 
@@ -6,8 +6,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from onnxval.errors import InputError
+from onnxval.load.limits import check_size
+
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
@@ -18,6 +22,21 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
 
 
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """A checkout without Git LFS, which is CI's default, holds a few lines of text in place of each large file."""
+    with reading(path), path.open("rb") as file:
+        if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
+            raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+        yield file
+
+
+def read_whole(path: Path) -> bytes:
+    with opened(path) as file:
+        check_size(path, path.stat().st_size)
+        return file.read()
+
+
 def entries(folder: Path) -> list[Path]:
     """What is not hidden (macOS leaves a `._photo.jpg` beside each photo), with 2 before 10."""
     with reading(folder):
@@ -25,7 +44,9 @@ def entries(folder: Path) -> list[Path]:
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    return [path for path in entries(folder) if path.suffix.lower() in suffixes and path.is_file()]
+    """A link that leads nowhere is listed too: it is a sample that cannot be read, not a stray file."""
+    named = (path for path in entries(folder) if path.suffix.lower() in suffixes)
+    return [path for path in named if path.is_file() or not path.exists()]
 
 
 def _natural_order(path: Path) -> tuple[list[int | str], str]:

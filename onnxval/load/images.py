@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from onnxval.errors import InputError
-from onnxval.load.folders import files_in
+from onnxval.load.folders import files_in, opened
 from onnxval.load.limits import MAX_IMAGE_PIXELS
 from onnxval.load.model import Value
 from onnxval.load.recipe import Recipe
@@ -39,16 +39,18 @@ def read_image(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
     """Height × width × RGB, turned upright. Transparency is dropped, as OpenCV and torchvision drop it."""
     too_large = f"{path} is over the limit of {MAX_IMAGE_PIXELS // 10**6} megapixels: scale it down"
     formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
-            if image.width * image.height > MAX_IMAGE_PIXELS:
-                raise InputError(too_large)
-            return _as_rgb(ImageOps.exif_transpose(image) or image, path)
-    except Image.DecompressionBombError as error:
-        raise InputError(too_large) from error
-    except (OSError, ValueError, SyntaxError) as error:
-        cause = getattr(error, "strerror", None) or "it is truncated or is not an image"
-        raise InputError(f"cannot read the image {path}: {cause}") from error
+    # Given a path instead of a file, Pillow maps a raw TIFF into memory, and scrambles one that is rotated.
+    with opened(Path(path)) as file, warnings.catch_warnings(action="ignore"):
+        try:
+            with Image.open(file, formats=formats) as image:
+                if image.width * image.height > MAX_IMAGE_PIXELS:
+                    raise InputError(too_large)
+                return _as_rgb(ImageOps.exif_transpose(image) or image, path)
+        except Image.DecompressionBombError as error:
+            raise InputError(too_large) from error
+        except (OSError, ValueError, SyntaxError) as error:
+            cause = getattr(error, "strerror", None) or "it is truncated or is not an image"
+            raise InputError(f"cannot read the image {path}: {cause}") from error
 
 
 def _as_rgb(image: Image.Image, path: str | os.PathLike[str]) -> NDArray[np.uint8]:

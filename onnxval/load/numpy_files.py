@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from onnxval.errors import InputError
-from onnxval.load.folders import reading
+from onnxval.load.folders import opened
 from onnxval.load.limits import check_size
 
 ARRAY_SUFFIXES = (".npy", ".npz")
@@ -24,11 +24,11 @@ ARRAY_SUFFIXES = (".npy", ".npz")
 
 def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
     """The arrays by name. A lone array is called `arr_0`, as `numpy.savez` would call it."""
-    with reading(path), _refusing_damage(path), path.open("rb") as file:
+    with opened(path) as file, _refusing_damage(path):
         if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
             return {"arr_0": read_npy(file, str(path))}
         with zipfile.ZipFile(file) as archive:
-            members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+            members = [member for member in archive.infolist() if _is_array(member.filename)]
             check_size(path, sum(member.file_size for member in members))
             arrays = {}
             for member in members:
@@ -51,6 +51,11 @@ def read_npy(stream: IO[bytes], label: str) -> NDArray[Any]:
         check_size(label, math.prod(shape) * dtype.itemsize)
         stream.seek(0)
         return np.asarray(npy.read_array(stream, allow_pickle=False))
+
+
+def _is_array(member: str) -> bool:
+    """Finder's Compress adds `__MACOSX/._x.npy` for each `x.npy`."""
+    return member.endswith(".npy") and not member.rpartition("/")[2].startswith("._")
 
 
 @contextmanager

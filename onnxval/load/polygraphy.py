@@ -11,8 +11,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from onnxval.errors import InputError
-from onnxval.load.folders import files_in, reading
-from onnxval.load.limits import check_size
+from onnxval.load.folders import files_in, read_whole
 from onnxval.load.numpy_files import read_npy
 
 # One iteration's arrays by name, still encoded.
@@ -64,10 +63,7 @@ def _is_results(document: Any) -> bool:
 
 
 def _read_json(path: Path) -> Any:
-    with reading(path):
-        check_size(path, path.stat().st_size)
-        content = path.read_bytes()
     try:
-        return json.loads(content)
+        return json.loads(read_whole(path))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is cut off or is not JSON: save it again") from error

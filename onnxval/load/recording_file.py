@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 
 from onnxval.errors import InputError
 from onnxval.files import atomic_path
-from onnxval.load.folders import reading
+from onnxval.load.folders import opened, reading
 from onnxval.load.model import Model, Value
 from onnxval.load.model_hash import model_hash
 from onnxval.load.recorded import RecordedSample, Recording, Values
@@ -95,7 +95,7 @@ class RecordingWriter:
 
 
 def is_recording(path: Path) -> bool:
-    with reading(path), path.open("rb") as file:
+    with opened(path) as file:
         return file.read(_FIRST_NAME_OFFSET + len(HEADER))[_FIRST_NAME_OFFSET:] == HEADER.encode()
 
 

@@ -39,9 +39,11 @@ def _layout(value: Value, tensors: dict[str, NDArray[Any]]) -> Any:
         return {"sequence": [_layout(item, tensors) for item in value]}
     if isinstance(value, dict):
         return {"keys": _layout(np.array(list(value)), tensors), "values": _layout(list(value.values()), tensors)}
-    if not isinstance(value, np.ndarray | np.generic):
+    if not hasattr(value, "shape"):
         return {"scalar": _layout(np.array(value), tensors)}
-    array = np.asarray(value, value.dtype if value.dtype.isnative else value.dtype.newbyteorder("="), order="C")
+    # Another runtime's tensor, given to a RecordingWriter, need not be NumPy's.
+    array = np.asarray(value)
+    array = np.asarray(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), order="C")
     if family(array.dtype) == "string":
         texts = [item if isinstance(item, bytes) else str(item).encode(errors="surrogateescape") for item in array.flat]
         ends = np.cumsum([len(text) for text in texts], dtype=np.int64)

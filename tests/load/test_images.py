@@ -46,11 +46,22 @@ def test_modes_become_rgb(tmp_path, image, name, expected):
     np.testing.assert_array_equal(read_image(tmp_path / name), expected, strict=True)
 
 
-def test_exif_rotation_is_applied(tmp_path):
+@pytest.mark.parametrize("name", ["a.png", "a.tiff"])
+@pytest.mark.parametrize(
+    ("pixels", "expected"),
+    [
+        (RGB, RGB),
+        (np.dstack([RGB, GREY]), RGB),
+        (GREY, np.dstack([GREY] * 3)),
+        (GREY.astype(np.uint16) * 257, np.dstack([GREY] * 3)),
+    ],
+    ids=["rgb", "rgba", "grey", "16-bit"],
+)
+def test_exif_rotation_is_applied(tmp_path, name, pixels, expected):
     exif = Image.Exif()
     exif[0x0112] = 6
-    Image.fromarray(np.rot90(RGB)).save(tmp_path / "a.png", exif=exif)
-    np.testing.assert_array_equal(read_image(tmp_path / "a.png"), RGB)
+    Image.fromarray(np.rot90(pixels)).save(tmp_path / name, exif=exif)
+    np.testing.assert_array_equal(read_image(tmp_path / name), expected)
 
 
 def test_bad_images_are_named(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+import torch
 
 from graphs import parse
 from onnxval.errors import InputError
@@ -86,6 +87,13 @@ def test_values_are_plain_safetensors():
     with zipfile.ZipFile(FORMAT_1) as archive:
         member = json.loads(archive.read("index.json"))["samples"][0]["outputs"]["y"]["file"]
         np.testing.assert_array_equal(safetensors.numpy.load(archive.read(member))["0"], Y)
+
+
+def test_a_tensor_of_another_library_is_saved_as_an_array(model, tmp_path):
+    with RecordingWriter(tmp_path / "run", model, "npu", {}) as writer:
+        writer.begin_sample("a", {"x": X})
+        writer.end_sample({"y": torch.from_numpy(Y)}, {})
+    assert frozen(open_recording(tmp_path / "run", model).samples[0].outputs()) == frozen({"y": Y})
 
 
 def test_writing_holds_few_tensors(model, tmp_path):
