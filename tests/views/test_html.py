@@ -61,6 +61,7 @@ def full(name="nms"):
         detections=r.DetectionReport(name, name, 1, 1, changes=[change], reference=[kept, lost], candidate=[kept]),
         outputs=[r.Difference(name, mismatch=name), r.Difference(name, nan_mismatches=2)],
         nodes=[node(name, "flip")],
+        origin=f"TF32 in 39 nodes, first {name}",
         cure=r.Cure(name, name, name),
         failure=r.Failure(name, name, name, name),
         samples=r.Samples(200, [name], 0.005, [name], name),
@@ -73,7 +74,8 @@ def full(name="nms"):
 
 def test_worst_verdict_leads_and_is_explained():
     page = Page(r.Comparison("cpu", "triton", "rounding"), full())
-    facts = ["1 of 2 detections dropped", "not confirmed", "1 of 200 changed (0.5%)", "score 0.50003", "1510 ULPs"]
+    facts = ["1 of 2 detections dropped", "not confirmed", "TF32 in 39 nodes", "1 of 200 changed (0.5%)"]
+    facts += ["score 0.50003", "1510 ULPs"]
     places = [page.text.index(fact) for fact in [*facts, "Own error", "NaN or infinite", "Every judged node"]]
     assert places == sorted(places)
     assert "cpu vs twin on triton" in page.text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxval.report import Box
+from onnxval.views.text import plain
 
 VERDICTS = {
     "identical": "The same bits in the results and in all compared tensors.",
@@ -37,10 +38,8 @@ CAUSES = {
 
 
 def visible(text: str) -> str:
-    """Spell out control characters, so that a name cannot hide or reverse the text around it."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    """As `plain`, but a message or a piece of code keeps its lines."""
+    return "\n".join(map(plain, text.split("\n")))
 
 
 def number(value: float | None, digits: int = 3) -> str:
