@@ -19,6 +19,9 @@ def bad_files(command):
     onnx.save(parse(IO + "{ y = Nope(x) }"), "operator.onnx")
     onnx.save(parse(IO + "{ y = local.Mine(x) }"), "custom.onnx")
     onnx.save(parse(IO + "{ y = Relu(x) }", opset=99), "future.onnx")
+    newer = parse(IO + "{ y = Relu(x) }")
+    newer.ir_version = 99
+    onnx.save(newer, "format.onnx")
     onnx.save(parse(IO + "{ y = Add(x, w) }", w=np.int64(1)), "types.onnx")
     onnx.save(parse("(float[N,8] x) => (float[?] y) { a = Exp(x)  y = Reshape(a, s) }", s=[5]), "reshape.onnx")
     np.savez("name.npz", image=normal(2, 8), mask=normal(2))
@@ -35,6 +38,7 @@ def bad_files(command):
         ("operator.onnx", "No Op registered for Nope"),
         ("custom.onnx", "--custom-op-library"),
         ("future.onnx", "upgrade onnxruntime"),
+        ("format.onnx", "upgrade onnxruntime"),
         ("types.onnx", "bound to different types"),
         ("reshape.onnx", "the node 'Reshape_1' (Reshape) failed"),
         ("m.onnx --against absent.onnx", "absent.onnx"),
@@ -77,6 +81,6 @@ def test_a_missing_provider_does_not_cost_the_others_their_results(command):
 
 
 def test_a_bug_of_our_own_is_not_taken_for_a_difference(command, monkeypatch):
-    monkeypatch.setattr("onnxval.comparison.api.open_samples", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("onnxval.load.samples.fit_inputs", lambda *_, **__: 1 / 0)
     result = command("compare m.onnx")
     assert result.exit_code == 2 and "internal error, ZeroDivisionError" in result.output

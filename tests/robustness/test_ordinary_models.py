@@ -8,8 +8,12 @@ from onnx import TensorProto, helper
 
 import onnxval
 from graphs import normal, parse
+from onnxval.load.model import load_model
+from onnxval.load.recording import RecordingWriter
 
 PROVIDERS = ["cpu", "triton", "reference"]
+# That ONNX Runtime 1.30 accepts.
+NEWEST_OPSET = 26
 X = {"x": normal(2, 8)}
 IO = "(float[2,8] x) => (float[2,8] y)"
 FUNCTIONS = """
@@ -107,8 +111,6 @@ ORDINARY = {
         X,
     ),
     "optional": (parse("(optional(float[2,8]) x) => (float[2,8] y) { t = OptionalGetElement(x)  y = Exp(t) }"), X),
-    "opset 7": (parse("(float[2,3,4] x) => (float[2,3,4] y) { t = Exp(x)  y = Tanh(t) }", 7), None),
-    "opset 25": (parse(IO + "{ t = Exp(x)  y = Softmax(t) }", 25), X),
     "unknown dimensions": (parse("(float[-1,?,N] x) => (float[?,?,?] y) { y = Tanh(x) }"), None),
     "unknown rank": (parse("(float[] x) => (float[] y) { y = Tanh(x) }"), X),
     "sparse weights": (with_sparse_weights(), X),
@@ -138,6 +140,13 @@ def test_ordinary_models_agree(name):
     assert_agreement(onnxval.compare(model, PROVIDERS, inputs))
 
 
+@pytest.mark.parametrize("opset", range(7, NEWEST_OPSET + 1))
+def test_every_opset(opset):
+    """Softmax, for one, means something else before opset 13."""
+    text = "(float[1,2,6,6] x) => (float[1,2,4,4] y) { c = Conv(x, w)  r = Relu(c)  s = Softmax(r)  y = Add(s, c) }"
+    assert_agreement(onnxval.compare(parse(text, opset, w=normal(2, 2, 3, 3)), "cpu,triton"))
+
+
 @pytest.mark.parametrize("name", BEYOND_REFERENCE)
 def test_a_provider_without_the_kernel_says_so_and_the_others_agree(name):
     model, inputs = BEYOND_REFERENCE[name]
@@ -152,6 +161,29 @@ def test_ordinary_models_survive_a_recording_made_node_by_node(name, tmp_path):
     onnxval.record(model, "cpu", tmp_path / "run", inputs, memory=1)
     report = onnxval.compare(model, ["cpu", f"recorded:{tmp_path / 'run'}"])
     assert report.verdict == "identical", report.comparisons[0].failure
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "changed"),
+    [
+        ("string[2]", np.array(["café", "a"], object), np.array(["cafe", "a"], object)),
+        ("bool[999]", np.arange(999) > 0, np.arange(999) > 1),
+        ("float8e4m3fn[999]", *(np.r_[first, [448] * 998].astype(ml_dtypes.float8_e4m3fn) for first in (1, 2))),
+        ("int4[999]", *(np.r_[first, [7] * 998].astype(ml_dtypes.int4) for first in (1, 2))),
+        ("seq(float[2])", [normal(2)], [normal(2), normal(2)]),
+        ("seq(float[2])", [normal(2)], [normal(2, seed=1)]),
+        ("seq(map(int64, float))", [{0: 0.25, 1: 0.75}], [{0: 0.75, 1: 0.25}]),
+        ("seq(map(int64, float))", [{0: 0.25}], [{1: 0.25}]),
+    ],
+)
+def test_one_changed_element_of_an_unusual_output_fails(tmp_path, declared, value, changed):
+    model = load_model(parse(f"() => ({declared} y) {{ y = local.Opaque() }}"))
+    for name, output in (("first", value), ("same", value), ("other", changed)):
+        with RecordingWriter(tmp_path / name, model, name, {}) as writer:
+            writer.begin_sample("a", {})
+            writer.end_sample({"y": output}, {})
+    report = onnxval.compare(model, [f"recorded:{tmp_path / name}" for name in ("first", "same", "other")])
+    assert [comparison.verdict for comparison in report.comparisons] == ["identical", "drift"]
 
 
 @pytest.mark.parametrize("named", [True, False])
