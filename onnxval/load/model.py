@@ -15,10 +15,9 @@ import onnx_ir as ir
 from onnxval.errors import InputError
 from onnxval.load.inline import inline_functions, unused_name
 from onnxval.load.model_file import MAP_TYPE, check_proto, deserialise, locate_external_data, read_proto
+from onnxval.load.values import Value as Value
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | ir.Model"
-# An array; a list for a sequence; a dict for a map; None for an empty optional.
-Value: TypeAlias = Any
 
 CUSTOM_DOMAIN = "onnxval"
 _LARGEST_EMBEDDED = 1 << 30
@@ -133,6 +132,11 @@ def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
             )
 
 
+def takes_map(graph: ir.Graph) -> bool:
+    """onnx_ir has no map type, so it cannot save such a graph as ORT needs it."""
+    return any(MAP_TYPE in value.metadata_props for value in graph.inputs)
+
+
 def name_nodes(graph: ir.Graph | ir.Function) -> None:
     """Give each unnamed node, here and in subgraphs, the name `<op_type>_<index in its graph>`."""
     taken = {node.name for node in graph}
@@ -156,7 +160,7 @@ def _normalise(loaded: Model, label: str) -> Model:
     model = loaded.onnx
     functions = [function for function in model.functions.values() if function.domain != CUSTOM_DOMAIN]
     loaded.rewritten |= bool(functions) or not all(node.name for node in model.graph.all_nodes())
-    loaded.rewritten |= any(MAP_TYPE in value.metadata_props for value in model.graph.inputs)
+    loaded.rewritten |= takes_map(model.graph)
     for graph in (model.graph, *(function.graph for function in functions)):
         name_nodes(graph)
     if functions:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import mmap
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,16 +28,20 @@ logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 def read_proto(path: Path) -> onnx.ModelProto:
     try:
-        if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        size = path.stat().st_size
+        if size > onnx.checker.MAXIMUM_PROTOBUF:
             raise InputError(f"{path} is over the 2 GB that an ONNX file can hold: save it with external data")
-        content = path.read_bytes()
+        if not size:
+            raise InputError(f"{path} is empty: export or download the model again")
+        # Mapped, since the parser makes a copy of its own.
+        with path.open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise InputError(f"cannot read the model {path}: {error.strerror}") from error
-    if not content:
-        raise InputError(f"{path} is empty: export or download the model again")
-    _refuse_lfs_pointer(content, str(path))
+    _refuse_lfs_pointer(content[: len(_LFS_POINTER)], str(path))
     try:
-        return onnx.load_model_from_string(content)
+        with content, memoryview(content) as view:
+            return onnx.ModelProto.FromString(view)
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise InputError(f"{path} nests subgraphs more than {MAX_NESTING} deep") from error

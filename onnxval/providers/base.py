@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+from onnxval.load.values import Value
 from onnxval.providers.spec import ProviderSpec
 
 if TYPE_CHECKING:
-    from onnxval.load.model import Model, Value
+    from onnxval.load.model import Model
 
 Arrays: TypeAlias = "Mapping[str, Value]"
 Kernels: TypeAlias = "str | os.PathLike[str] | Mapping[str, Callable[..., Any]] | None"

@@ -9,9 +9,9 @@ from onnxval.errors import InputError, ProviderError
 from onnxval.load.model import Model, Value, output_names
 from onnxval.load.recorded import RecordedSample, Recording
 from onnxval.load.recording import open_recording
-from onnxval.providers import wire
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session, Tap
 from onnxval.providers.spec import ProviderSpec, parse_provider
+from onnxval.providers.wire import Wire
 
 
 class RecordedProvider(Provider):
@@ -73,5 +73,5 @@ class RecordedSession(Session):
 
 def _fingerprint(inputs: Arrays) -> bytes:
     content = io.BytesIO()
-    wire.send(content, sorted(inputs.items()))
+    Wire(content, content, shared=None).send(sorted(inputs.items()))
     return hashlib.sha256(content.getbuffer()).digest()

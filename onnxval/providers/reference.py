@@ -13,8 +13,9 @@ from onnxval.errors import ProviderError
 from onnxval.load.model import Model, Value
 from onnxval.load.model_file import serialise
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session, Tap
-from onnxval.providers.outline import outline, tensor_sizes, tensor_types
+from onnxval.providers.outline import outline
 from onnxval.providers.spec import ProviderSpec
+from onnxval.providers.tensor_types import tensor_sizes, tensor_types
 from onnxval.providers.windows import Runner, Windows
 
 

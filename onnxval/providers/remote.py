@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxval.errors import InputError, ProviderError
+from onnxval.load.values import Value
 from onnxval.providers import process
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session, Tap
+from onnxval.providers.ort.stored import StoredModel
 from onnxval.providers.spec import ProviderSpec
 
 if TYPE_CHECKING:
-    from onnxval.load.model import Model, Value
+    from onnxval.load.model import Model
 
 
 class RemoteProvider(Provider):
@@ -112,7 +114,8 @@ class RemoteSession(Session):
         worker = self._provider.worker()
         if worker is not self._worker:
             path = self._model.path or self._save_copy(worker.scratch)
-            self._handle = worker.call("load", str(path), str(self._spec), timeout=self._provider.settings.timeout)
+            source = vars(StoredModel.of(self._model, path)) if self._spec.is_ort else str(path)
+            self._handle = worker.call("load", source, str(self._spec), timeout=self._provider.settings.timeout)
             self._worker = worker
         return worker
 

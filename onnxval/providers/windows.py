@@ -12,7 +12,7 @@ import onnx
 from onnx import helper
 
 from onnxval.errors import ProviderError
-from onnxval.load.model import Value
+from onnxval.load.values import Value
 from onnxval.providers.base import Arrays
 
 Runner: TypeAlias = "Callable[[Arrays], dict[str, Value]]"

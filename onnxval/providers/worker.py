@@ -13,10 +13,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from onnxval.environment import collector_paused
 from onnxval.errors import InputError, ProviderError
-from onnxval.load.model import Value, load_model
+from onnxval.load.values import Value
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session
 from onnxval.providers.local import local_provider
+from onnxval.providers.ort.provider import OrtProvider
+from onnxval.providers.ort.stored import StoredModel
 from onnxval.providers.spec import parse_provider
 from onnxval.providers.wire import Wire, size_of
 
@@ -42,7 +45,8 @@ class Server:
         # Cached bytecode misses an edit made within the same second, and would litter the user's folder.
         sys.dont_write_bytecode |= kernels is not None
         settings = ProviderSettings(kernels, tuple(libraries))
-        self._provider = local_provider(parse_provider(spec), settings, self._on_node)
+        with collector_paused():
+            self._provider = local_provider(parse_provider(spec), settings, self._on_node)
         return self._provider.info()
 
     def passes(self) -> list[str]:
@@ -53,10 +57,16 @@ class Server:
         files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         return [file for file in files if isinstance(file, str) and os.path.isabs(file) and os.path.exists(file)]
 
-    def load(self, path: str, spec: str) -> int:
+    def load(self, source: Any, spec: str) -> int:
+        """`source` is a path or, for ORT, the fields of a StoredModel."""
         assert self._provider is not None
         handle = next(self._handles)
-        self._sessions[handle] = self._provider.load(load_model(path), parse_provider(spec))
+        if isinstance(self._provider, OrtProvider):
+            self._sessions[handle] = self._provider.load_stored(StoredModel(**source), parse_provider(spec))
+        else:
+            from onnxval.load.model import load_model
+
+            self._sessions[handle] = self._provider.load(load_model(source), parse_provider(spec))
         return handle
 
     def unload(self, handle: int) -> None:

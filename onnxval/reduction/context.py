@@ -11,7 +11,8 @@ from onnxval.judge.pairing import constant_values, pair_twins
 from onnxval.judge.walk import WalkSettings
 from onnxval.load.model import Model, Value, reads
 from onnxval.providers.base import Arrays
-from onnxval.providers.outline import outline, tensor_types
+from onnxval.providers.outline import outline
+from onnxval.providers.tensor_types import tensor_types
 from onnxval.reduction.capture import Site, capture
 from onnxval.reduction.piece import NotCaptured, Specimen, cut, renamed
 from onnxval.reduction.trials import Trials

@@ -74,3 +74,10 @@ def test_an_aborted_provider_starts_no_new_worker():
         with pytest.raises(onnxval.ProviderError, match="closed"):
             provider.info()
         assert process._living == living
+
+
+def test_a_weight_with_too_few_bytes_is_named():
+    model = parse("(float[4] x) => (float[4] y) { y = Add(x, bias) }", bias=np.ones(4, np.float32))
+    model.graph.initializer[0].raw_data = b"\0" * 6
+    with pytest.raises(onnxval.InputError, match="its weight 'bias' is damaged"):
+        onnxval.compare(model, "cpu,cpu:opt=none")

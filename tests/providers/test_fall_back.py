@@ -13,6 +13,7 @@ from onnxval.providers import ProviderSpec, open_provider
 from onnxval.providers.base import ProviderSettings
 from onnxval.providers.local import local_provider
 from onnxval.providers.ort.session import OrtSession
+from onnxval.providers.ort.stored import StoredModel
 
 MODEL = parse("(float[8] x) => (float[8] y) { y = Exp(x) }")
 
@@ -27,9 +28,8 @@ def test_a_provider_that_is_listed_but_does_not_start_is_unavailable(monkeypatch
 
 def test_a_provider_that_took_no_node_is_idle(tmp_path):
     onnx.save(MODEL, tmp_path / "m.onnx")
-    with OrtSession(
-        load_model(tmp_path / "m.onnx"), ProviderSpec("cuda"), "CPUExecutionProvider", (), print
-    ) as session:
+    stored = StoredModel.of(load_model(tmp_path / "m.onnx"), tmp_path / "m.onnx")
+    with OrtSession(stored, ProviderSpec("cuda"), "CPUExecutionProvider", (), print) as session:
         assert session.placement() == {"Exp_0": "cpu"}
         assert "no node ran on cuda" in session.idle_reason()
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from onnxval.load.model import Value
+from onnxval.load.values import Value
 from onnxval.providers.windows import consumers_of
 
 DOMAIN = "com.microsoft.nchwc"

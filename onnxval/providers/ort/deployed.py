@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx
 
-from onnxval.load.model import Value
+from onnxval.load.values import Value
 from onnxval.providers.ort.blocked import WIDENED, BlockedTensors
 from onnxval.providers.ort.quantized import QuantizedTensors, is_regridded
 from onnxval.providers.ort.repair import repair

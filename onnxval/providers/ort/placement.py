@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import onnx_ir as ir
+import onnx
 
-from onnxval.load.model import reads
 from onnxval.providers.base import FOLDED
+from onnxval.providers.ort.stored import StoredModel
+from onnxval.providers.windows import node_reads
 
 
-def placement_of(graph: ir.Graph, assigned: Sequence[tuple[str, str]]) -> dict[str, str]:
+def placement_of(outline: onnx.GraphProto, model: StoredModel, assigned: Sequence[tuple[str, str]]) -> dict[str, str]:
     """ORT lists the nodes that are left after its basic fusions; the rest were folded, merged or expanded."""
-    names = {node.name for node in graph.all_nodes()}
+    names = set(_node_names(outline))
     listed = {name: label for name, label in assigned if name in names}
     # A fused node is named `<original>/<Pass>`; the nodes of an expanded function have no name at all.
     listed = {name.rstrip("/").rpartition("/")[0]: label for name, label in assigned if name not in names} | listed
     made_up = {label for name, label in assigned if name not in names}
     everywhere = {label for _, label in assigned}
-    placement: dict[str, str] = {}
-    for node in graph:
-        name = node.name or ""
-        values = reads(node)
-        sources = [placement[producer.name or ""] for value in values if (producer := value.producer())]
+    placement = dict.fromkeys(model.constant_nodes, FOLDED)
+    makers, inputs = {output: node.name for node in outline.node for output in node.output}, set(model.inputs)
+    for node in outline.node:
+        name, tensors = node.name, node_reads(node)
+        sources = [placement[makers[tensor]] for tensor in tensors if tensor in makers]
         feeding = [label for label in sources if label != FOLDED]
-        constant = not feeding and all(value.producer() or value.is_initializer() for value in values)
+        constant = not feeding and inputs.isdisjoint(tensors)
         if name in listed:
             placement[name] = listed[name]
         elif constant or node.op_type in ("Shape", "Size"):
@@ -34,3 +35,10 @@ def placement_of(graph: ir.Graph, assigned: Sequence[tuple[str, str]]) -> dict[s
                 sorted(made_up | set(feeding[:1][0].split(" or ") if feeding else everywhere))
             )
     return placement
+
+
+def _node_names(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield node.name
+        for attribute in node.attribute:
+            yield from _node_names(attribute.g)

@@ -7,14 +7,16 @@ import subprocess
 from collections.abc import Callable
 
 from onnxval.errors import InputError, ProviderError
-from onnxval.load.model import Model
 from onnxval.providers.base import Provider, ProviderSettings, Session
+from onnxval.providers.ort.stored import StoredModel
 from onnxval.providers.spec import ProviderSpec, execution_provider
 
 _GPU_REMEDY = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
 
 class OrtProvider(Provider):
+    """It runs only in a worker, which loads its models with `load_stored`."""
+
     def __init__(self, spec: ProviderSpec, settings: ProviderSettings, on_node: Callable[[str], None]):
         super().__init__(spec, settings)
         self._on_node = on_node
@@ -39,11 +41,11 @@ class OrtProvider(Provider):
 
         return pass_names(self.spec, self._execution_provider)
 
-    def load(self, model: Model, spec: ProviderSpec | None = None) -> Session:
+    def load_stored(self, model: StoredModel, spec: ProviderSpec) -> Session:
         from onnxval.providers.ort.session import OrtSession
 
         libraries = self.settings.custom_op_libraries
-        return OrtSession(model, spec or self.spec, self._execution_provider, libraries, self._on_node)
+        return OrtSession(model, spec, self._execution_provider, libraries, self._on_node)
 
     def _probe(self) -> None:
         """ORT lists a provider even if its libraries or its device are missing, so run something on it."""

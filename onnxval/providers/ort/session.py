@@ -9,31 +9,30 @@ from pathlib import Path
 import onnx
 
 from onnxval.errors import ProviderError
-from onnxval.load.model import Model, Value, load_model
-from onnxval.load.model_file import serialise
+from onnxval.load.values import Value
 from onnxval.providers.base import Arrays, Session, Tap
 from onnxval.providers.ort import sessions
 from onnxval.providers.ort.deployed import DeployedGraph
 from onnxval.providers.ort.placement import placement_of
-from onnxval.providers.outline import outline, tensor_sizes, tensor_types
+from onnxval.providers.ort.stored import StoredModel
 from onnxval.providers.spec import ProviderSpec
+from onnxval.providers.tensor_types import tensor_sizes, tensor_types
 from onnxval.providers.windows import Runner, Windows
 
 
 class OrtSession(Session):
     def __init__(
         self,
-        model: Model,
+        model: StoredModel,
         spec: ProviderSpec,
         execution_provider: str,
         libraries: Sequence[str],
         on_node: Callable[[str], None],
     ):
-        assert model.path is not None and model.data_folder is not None
-        self._path, self._folder, self._rewritten = model.path.absolute(), model.data_folder, model.rewritten
+        self._path, self._folder, self._rewritten = model.path, Path(model.data_folder), model.rewritten
         self._spec, self._execution_provider = spec, execution_provider
         self._libraries, self._on_node = libraries, on_node
-        self._outline = outline(model)
+        self._outline = onnx.ModelProto.FromString(model.outline.tobytes())
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         # Set once the saved graph has failed to load. The caller then taps again, and gets the original.
         self._unloadable: ProviderError | None = None
@@ -41,20 +40,24 @@ class OrtSession(Session):
         self._tapped: tuple[DeployedGraph, Windows, list[str]] | None = None
         config = {"session.record_ep_graph_assignment_info": "1", sessions.EXTERNAL_DATA_FOLDER: str(self._folder)}
         options = sessions.session_options(spec, libraries, config)
-        self._session = sessions.create(self._source(model), options, spec, execution_provider)
+        self._session = sessions.create(self._source(), options, spec, execution_provider)
         self._session._model_bytes = None  # Kept only for a fall-back, which is off.
         self._assigned = [
             (node.name, part.ep_name.lower().removesuffix("executionprovider"))
             for part in self._session.get_provider_graph_assignment_info()
             for node in part.get_nodes()
         ]
-        self._placement = placement_of(model.graph, self._assigned)
+        self._placement = placement_of(self._outline.graph, model, self._assigned)
 
-    def _source(self, model: Model | None = None) -> str | bytes:
+    def _source(self) -> str | bytes:
         """The file itself, unless its nodes had to be named for ORT's answers to refer to them."""
-        if not self._rewritten:
-            return str(self._path)
-        return bytes(serialise((model or load_model(self._path)).onnx).SerializeToString())
+        return bytes(self._normalised().SerializeToString()) if self._rewritten else self._path
+
+    def _normalised(self) -> onnx.ModelProto:
+        from onnxval.load.model import load_model
+        from onnxval.load.model_file import serialise
+
+        return serialise(load_model(self._path).onnx)
 
     def run(self, inputs: Arrays) -> dict[str, Value]:
         # Most sessions run once, and would hold their arena all through the tapped run.
@@ -90,7 +93,7 @@ class OrtSession(Session):
                 raise self._unloadable
             model, folder = self._save_deployed()
         except ProviderError as error:
-            model, folder = serialise(load_model(self._path).onnx), self._folder
+            model, folder = self._normalised(), self._folder
             notes.append(
                 f"ONNX Runtime could not save or reload its optimized graph, so the original was tapped ({error})"
             )

@@ -17,7 +17,7 @@ import onnx
 import onnxruntime as ort
 
 from onnxval.errors import InputError, ProviderError
-from onnxval.load.model import Value
+from onnxval.load.values import Value
 from onnxval.providers.base import Arrays
 from onnxval.providers.spec import ProviderSpec
 

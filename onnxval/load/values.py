@@ -1,0 +1,6 @@
+"""What a model takes and gives. It has a module of its own so that naming it imports no library."""
+
+from typing import Any, TypeAlias
+
+# An array; a list for a sequence; a dict for a map; None for an empty optional.
+Value: TypeAlias = Any
