@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxval.comparison.runners import Crew, Runner
+from onnxval.comparison.crew import Crew
+from onnxval.comparison.runners import Runner
 from onnxval.errors import InputError
 from onnxval.interpreter.table import Unsupported, evaluate
 from onnxval.interpreter.tensors import stored_array, to_numpy, to_torch
@@ -90,11 +91,10 @@ def check_outputs(
     if unknown := {*policy.atol, *policy.rtol} - {"", *outputs}:
         raise InputError(f"a tolerance names {min(unknown)!r}, but the model's outputs are {', '.join(outputs)}")
     with Crew() as crew:
-        runners = [
-            Runner(crew.hire(open_provider(label, kernels)), twin if index and twin else model, model, label)
-            for index, label in enumerate(providers)
-        ]
-        for loading in crew.start(Runner.load, runners):
+        for label in providers:
+            crew.hire(open_provider(label, kernels))
+        runners = [Runner(each, twin if index and twin else model, model) for index, each in enumerate(crew.providers)]
+        for loading in [crew.start(runner.provider, runner.load) for runner in runners]:
             loading.result()
         problems = [problem for sample in samples for problem in _check_sample(runners, sample, policy)]
         idle = [reason for runner in runners if runner.session and (reason := runner.session.idle_reason())]
