@@ -4,6 +4,7 @@ A function takes the ONNX inputs by position (None if omitted) and the attribute
 a tuple of them; a list is one sequence. It never writes to its inputs. It also gets these keywords if it names them:
 
     opset          the opset of the node's domain
+    node_name      the node's name
     output_count   how many outputs the node has
     device         where results belong, for operators that have no input there
     native         true if float64 inputs are the model's own type, false if they may be widened float32
@@ -28,7 +29,7 @@ from onnxval.interpreter.tensors import Device, stored_array, to_torch
 __all__ = ["OPERATORS", "Entry", "Table", "Unsupported", "attributes", "evaluate", "operator"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-NEWEST_OPSET = 28
+NEWEST_OPSET = 29
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,13 @@ def evaluate(
     while arguments and arguments[-1] is None and node.inputs[len(arguments) - 1] is None:
         arguments.pop()
     wanted = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
-    context = {"opset": node.version, "output_count": len(node.outputs), "device": device, "native": native}
-    context["node_name"] = node.name
+    context = {
+        "opset": node.version,
+        "node_name": node.name,
+        "output_count": len(node.outputs),
+        "device": device,
+        "native": native,
+    }
     keywords = attributes(node) | {name: context[name] for name in context if name in entry.signature.parameters}
     try:
         entry.signature.bind(*arguments, **keywords)

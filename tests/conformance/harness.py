@@ -10,9 +10,11 @@ import json
 import warnings
 import zipfile
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 import numpy as np
 import onnx
+from conformance.exceptions import LIKE_ORT
 from onnx import numpy_helper
 
 from onnxval.errors import ProviderError
@@ -108,9 +110,11 @@ def run_case(case, layers, device="cpu"):
     interpreter = _WithoutFallback(model, device, layers)
     try:
         for (inputs, expected), (originals, _) in zip(case.data_sets(), case.data_sets(), strict=True):
-            results = interpreter.run(
-                {value.name: given for value, given in zip(model.graph.inputs, inputs, strict=False)}
-            )
+            feeds = {value.name: given for value, given in zip(model.graph.inputs, inputs, strict=False)}
+            if any(fnmatchcase(case.name, pattern) for pattern in LIKE_ORT):
+                # With no layers, every node runs on ONNX Runtime.
+                expected = list(Interpreter(model, layers=[]).run(feeds).values())
+            results = interpreter.run(feeds)
             _assert_close([results[spec.name] for spec in model.outputs], expected, case.rtol, case.atol)
             _assert_close(inputs, originals, 0, 0)
     except ProviderError as error:

@@ -1,7 +1,8 @@
 from pathlib import Path
 
+import onnx
 import pytest
-from conformance.exceptions import IN_ANY_TYPE, IN_FLOAT64
+from conformance.exceptions import IN_ANY_TYPE, IN_FLOAT64, LIKE_ORT
 from conformance.harness import load_cases, run_case
 from conformance.widened import float64_table
 
@@ -10,7 +11,7 @@ from onnxval.interpreter.table import OPERATORS
 DOCS = Path(__file__).parents[2] / "docs" / "operators.md"
 TABLES = {"own types": lambda: OPERATORS, "float64": float64_table}
 EXCEPTIONS = {"own types": IN_ANY_TYPE, "float64": IN_ANY_TYPE | IN_FLOAT64}
-# ONNX has no case for these; tests/interpreter compares them with ONNX Runtime.
+# onnx 1.23 has no case for these; tests/interpreter compares them with ONNX Runtime.
 WITHOUT_CASES = {"ConcatFromSequence", "GlobalLpPool", "Optional", "SequenceAt", "SequenceConstruct", "SequenceErase"}
 
 
@@ -24,12 +25,13 @@ def test_only_the_listed_cases_fail(pytestconfig, arithmetic, device):
 
     passed = [cases[name] for name, outcome in results.items() if outcome.status == "passed"]
     tried = {op_type for case in passed for op_type in case.op_types}
-    assert {entry.op_type for entry in OPERATORS if not entry.domain} - tried == WITHOUT_CASES
+    defined = {entry.op_type for entry in OPERATORS if not entry.domain and onnx.defs.has(entry.op_type)}
+    assert defined - tried <= WITHOUT_CASES
     assert len(passed) >= 1460
 
 
 def test_the_docs_list_every_exception_with_its_reason():
     page = DOCS.read_text()
-    for name, reason in (IN_ANY_TYPE | IN_FLOAT64).items():
+    for name, reason in (LIKE_ORT | IN_ANY_TYPE | IN_FLOAT64).items():
         assert name in page
         assert reason in page

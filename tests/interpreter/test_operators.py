@@ -102,6 +102,13 @@ def test_clip_without_a_bound_stops_at_the_largest_float16(device):
     assert on_table(make_node("Clip", inputs), inputs, device)[0].tolist() == [65504, 0]
 
 
+def test_log_softmax_keeps_values_near_zero(device):
+    x = f32([0, -30, -30], [1, np.inf, 2], [-np.inf] * 3, [np.nan, 0, 1], [3, -np.inf, 3])
+    (y,) = on_table(make_node("LogSoftmax", [x]), [x], device)
+    expected = [[-2 * np.exp(-30), -30, -30], *[[np.nan] * 3] * 3, [-np.log(2), -np.inf, -np.log(2)]]
+    np.testing.assert_allclose(y, expected, rtol=1e-6)
+
+
 def test_slice(device):
     rng = np.random.default_rng(0)
     for _ in range(150):
@@ -131,6 +138,10 @@ def test_half_precision_is_rounded_once(device, dtype):
         ("BatchNormalization", [X, *C], {"opset": 9, "outputs": 5}),
         ("Add", [np.array([1], np.uint64)] * 2, {}),
         ("Equal", [np.array(["a"], object)] * 2, {}),
+        ("Gemm", [X, normal(4, 2)], {"opset": 29}),
+        ("Gemm", [normal(4), normal(4, 2)], {"opset": 29}),
+        ("MeanVarianceNormalization", [X], {"opset": 29, "axes": [1], "epsilon": 0.1}),
+        ("ScatterND", [X, i64(0)[None], X[:1]], {"opset": 29, "reduction": "mean"}),
     ],
 )
 def test_what_is_not_covered_is_refused(device, op_type, inputs, keywords):

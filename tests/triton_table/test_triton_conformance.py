@@ -1,6 +1,7 @@
 """ONNX's conformance cases with every Triton kernel laid over the table."""
 
 import pytest
+from conformance.exceptions import IN_ANY_TYPE
 from conformance.harness import load_cases, run_case
 
 from on_ort import assert_same_bits, on_ort
@@ -11,10 +12,7 @@ from onnxval.load.model import CUSTOM_DOMAIN, input_names, load_model
 
 LAYERS = [("triton", triton_operators(all_kernels=True)), ("torch", OPERATORS)]
 OP_TYPES = sorted({entry.op_type for entry in LAYERS[0][1] if entry.domain != CUSTOM_DOMAIN})
-# With align_corners, ORT spaces samples by the whole output length, and the specification by input length × scale.
-FOLLOW_ORT = {"test_resize_downsample_scales_linear_align_corners", "test_resize_downsample_scales_cubic_align_corners"}
-# The stored result carries float16 rounding of its own: it lies further from exact arithmetic than this one.
-ROUNDED_IN_FLOAT16 = {"test_attention_4d_causal_fp16_expanded"}
+ALIGNED_CORNERS = [f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")]
 ONLY_ON_INTEGERS_AND_STRINGS = {"Equal"}
 SHARDS = 4
 
@@ -23,7 +21,7 @@ def assert_only_exceptions_fail(cases, device):
     """Returns whether any case ran in Triton."""
     outcomes = {case.name: run_case(case, LAYERS, device) for case in cases}
     failed = {name: outcome.detail for name, outcome in outcomes.items() if outcome.status == "failed"}
-    assert failed.keys() == (FOLLOW_ORT | ROUNDED_IN_FLOAT16) & outcomes.keys(), failed
+    assert failed.keys() == IN_ANY_TYPE.keys() & outcomes.keys(), failed
     return any("triton" in outcome.labels for outcome in outcomes.values())
 
 
@@ -41,8 +39,8 @@ def test_expanded_functions(request, device, shard):
     assert assert_only_exceptions_fail(graphs[shard :: SHARDS if device == "cuda" else 10 * SHARDS], device)
 
 
-@pytest.mark.parametrize("name", sorted(FOLLOW_ORT))
-def test_where_the_specification_is_not_met_ort_is(request, device, name):
+@pytest.mark.parametrize("name", ALIGNED_CORNERS)
+def test_aligned_corners_have_orts_bits(request, device, name):
     case = load_cases(request.config)[name]
     model = load_model(case.model())
     (node,), ((inputs, _),) = model.graph, case.data_sets()

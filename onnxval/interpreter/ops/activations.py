@@ -132,7 +132,14 @@ def softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
 
 @operator("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
-    return _over_rows(torch.log_softmax, x, axis, opset)
+    def logarithms(rows: Tensor, axis: int) -> Tensor:
+        peak, place = rows.max(axis, keepdim=True)
+        shifted = rows - peak
+        # The peak's term, 1, stays out of the sum, where it would absorb the small ones.
+        others = shifted.exp().scatter_add_(axis, place, torch.full_like(peak, -1)).sum(axis, keepdim=True)
+        return shifted.sub_(others.log1p_())
+
+    return _over_rows(logarithms, x, axis, opset)
 
 
 @operator("Hardmax")

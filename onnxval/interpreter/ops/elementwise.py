@@ -47,6 +47,8 @@ for _name, _binary in (_BINARY | _VARIADIC).items():
     operator(_name)(_folded(_binary))
 for _name, _bitwise in _BITWISE.items():
     operator(_name, since=18, types=moved)(_folded(_bitwise))
+operator("Expm1", since=29)(of_one_input(torch.expm1))
+operator("Log1p", since=29)(of_one_input(torch.log1p))
 operator("BitwiseNot", since=18, types=moved)(of_one_input(torch.bitwise_not))
 
 

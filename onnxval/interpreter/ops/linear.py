@@ -52,6 +52,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    require(a.ndim == 2, "Gemm of a vector or of a batch")
     require(a.is_floating_point() or alpha == beta == 1, "Gemm of integers with alpha or beta")
     y = matmul(a.T if transA else a, b.T if transB else b)
     if alpha != 1:

@@ -111,6 +111,7 @@ def rms_normalization(
 
 @operator("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+    require(axes, "MeanVarianceNormalization with an empty list of axes")
     mean, variance = moments(x, axes)
     return (x - mean) / (variance.sqrt() + 1e-9)
 

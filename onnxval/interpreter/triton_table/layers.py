@@ -63,6 +63,7 @@ operator("MatMul")(matmul)
 def general_product(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, transA: int = 0, transB: int = 0, **factors: float
 ) -> Tensor:
+    require(a.ndim == 2, "Gemm of a vector or of a batch")
     return gemm(a.T if transA else a, b.T if transB else b, c, **factors)
 
 
