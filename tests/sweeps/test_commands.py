@@ -6,10 +6,11 @@ import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
+from onnx.reference import ReferenceEvaluator
 
 from onnxval.cli import main
 from onnxval_models.detector import draw_scene
-from onnxval_models.operators import OPERATORS
+from onnxval_models.operators import OPERATORS, find_cases
 
 KERNELS = """
 import onnxval
@@ -70,13 +71,21 @@ def test_a_fault_of_the_reference_is_laid_at_its_door():
     assert "1 fault on reference" in result.output
 
 
-@pytest.mark.parametrize(
-    ("case", "candidate"), [("TopK/largest", "triton"), ("GridSample/bilinear-zeros", "reference")]
-)
-def test_only_unsupported_cases_are_inconclusive(case, candidate):
-    result = run("ops", case, "--providers", f"cpu,{candidate}")
+def test_only_unsupported_cases_are_inconclusive():
+    result = run("ops", "TopK/largest", "--providers", "cpu,triton")
     assert result.exit_code == 3
     assert "1 unsupported" in result.output
+
+
+def test_a_mode_that_a_provider_refuses_is_unsupported():
+    (case,) = find_cases("GridSample/bilinear-zeros")
+    result = run("ops", case.id, "--providers", "cpu,reference")
+    try:
+        ReferenceEvaluator(case.model).run(None, case.inputs)
+    except RuntimeError:  # before onnx 1.24 it knows only opset 20's names for the modes
+        assert result.exit_code == 3 and "1 unsupported" in result.output
+    else:
+        assert result.exit_code == 0 and "unsupported" not in result.output
 
 
 def test_exact_fails_rounding():

@@ -24,12 +24,14 @@ class Call:
     opset: int = DEFAULT_OPSET
     # Inputs that are initializers here, besides the operator's usual ones.
     constants: Sequence[str] = ()
+    # Of the operator's usual initializers, those that are inputs here.
+    fed: Sequence[str] = ()
 
 
 def standard_node(operator: Operator, call: Call) -> Example:
     """A model of one node, which is named after its type."""
     graph = GraphBuilder(operator.name, call.opset)
-    constants = {*operator.constants, *call.constants}
+    constants = {*operator.constants, *call.constants} - {*call.fed}
     fed = {name: array for name, array in call.inputs.items() if array is not None and name not in constants}
     arguments = [
         graph.input(name, fed[name].dtype, fed[name].shape) if name in fed else array

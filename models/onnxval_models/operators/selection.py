@@ -80,7 +80,8 @@ def _top_k_cases() -> Iterator[tuple[str, Call]]:
     yield "first-axis", _top_k(x, 2, axis=0)
     yield "k-is-one", _top_k(x, 1)
     yield "k-is-all", _top_k(x, 20)
-    yield "k-is-zero", _top_k(x, 0)
+    # ONNX's shape inference rejects a constant 0, but a k that is computed can still come out as one.
+    yield "k-is-zero", Call({"x": x, "k": ints([0])}, fed=("k",))
     yield "all-equal", _top_k(np.ones((2, 20), np.float32), 5)
     yield "ties-across-the-cut", _top_k(x.round(), 5)
     yield "ties-smallest", _top_k(x.round(), 5, largest=0)
