@@ -117,19 +117,12 @@ def survey(
 def _run_all(
     crew: Crew, runners: list[Runner], samples: Iterator[Sample]
 ) -> Iterator[tuple[Sample, dict[Runner, Any]]]:
-    """The next sample is read, and then running, while the caller compares the last one's outputs."""
-
-    def start(sample: Sample | None) -> list[Any]:
-        return [crew.start(runner.provider, runner.run, sample.arrays) for runner in runners] if sample else []
-
-    sample: Sample | None = next(samples)
-    running = start(sample)
-    while sample is not None:
-        following = next(samples, None)
-        outputs = {runner: future.result() for runner, future in zip(runners, running, strict=True)}
-        running = start(following)
-        yield sample, outputs
-        sample = following
+    """The next sample is already queued while the caller compares the last one's outputs, so no worker waits."""
+    started = ((each, {one: crew.start(one.provider, one.run, each.arrays) for one in runners}) for each in samples)
+    current = next(started, None)
+    while current is not None:
+        (sample, running), current = current, next(started, None)
+        yield sample, {runner: future.result() for runner, future in running.items()}
 
 
 def _keep(sample: Sample, expected: Any, runner: Runner, actual: Any, gate: Gate) -> _Kept:
