@@ -1,6 +1,8 @@
-"""Print the largest share of its allowance that each operator uses in healthy models. Exits with 1 on a false fault.
+"""Print the largest share of its allowance that each operator uses in healthy models.
 
-python scripts/calibrate.py FOLDER/*.onnx --providers cpu:opt=none,cpu,triton
+python scripts/calibrate.py FOLDER/*.onnx --providers cpu:opt=none,cpu,triton     (inputs are read from MODEL.npz)
+
+A fused region is listed under its last node. Exits with 1 on a false fault, or if a comparison could not be made.
 """
 
 from __future__ import annotations
@@ -23,8 +25,10 @@ from onnxval.report import Report
 
 def narrowed_twins(model: Path, inputs: Path, folder: Path) -> Iterator[Path]:
     """The model in float16, and with its convolutions quantized in both of ONNX's formats."""
-    from onnxruntime import quantization
+    from onnxruntime import quantization, set_default_logger_severity
     from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    set_default_logger_severity(3)  # The quantizer warns of every unused weight.
 
     class OneSample(quantization.CalibrationDataReader):
         def __init__(self) -> None:
@@ -49,8 +53,8 @@ def narrowed_twins(model: Path, inputs: Path, folder: Path) -> Iterator[Path]:
         yield quantized
 
 
-def summarise(report: Report) -> int:
-    """Print a line for each provider, and return the number of faults."""
+def summarise(report: Report) -> bool:
+    """Print a line for each provider, and say whether every comparison was made without a false fault."""
     shares: dict[str, dict[str, float]] = {}
     for node in (node for comparison in report.comparisons for node in comparison.nodes):
         for own in filter(None, (node.reference_own, node.own)):
@@ -65,7 +69,9 @@ def summarise(report: Report) -> int:
         click.echo(f"  {comparison.reference} vs {comparison.candidate}: {comparison.verdict}; {statuses}")
         if comparison.faults:
             click.echo(f"  false faults: {', '.join(comparison.faults)}")
-    return sum(len(comparison.faults) for comparison in report.comparisons)
+        if comparison.verdict in ("error", "inconclusive"):
+            click.echo(f"  not compared: {comparison.failure.message if comparison.failure else comparison.summary}")
+    return not any(comparison.verdict in ("fault", "error", "inconclusive") for comparison in report.comparisons)
 
 
 @click.command(help=__doc__)
@@ -74,7 +80,7 @@ def summarise(report: Report) -> int:
 @click.option("--twins", is_flag=True, help="Also calibrate on float16 and statically quantized twins of each model.")
 def main(models: tuple[Path, ...], providers: str, twins: bool) -> None:
     logging.disable(logging.WARNING)
-    faults = 0
+    healthy = True
     with tempfile.TemporaryDirectory() as folder:
         for model in models:
             inputs = model.with_suffix(".npz")
@@ -82,8 +88,8 @@ def main(models: tuple[Path, ...], providers: str, twins: bool) -> None:
                 start = time.perf_counter()
                 report = onnxval.compare(path, providers=providers.split(","), inputs=inputs, explain=False)
                 click.echo(f"{path.stem} ({time.perf_counter() - start:.0f} s)")
-                faults += summarise(report)
-    sys.exit(1 if faults else 0)
+                healthy &= summarise(report)
+    sys.exit(0 if healthy else 1)
 
 
 if __name__ == "__main__":
