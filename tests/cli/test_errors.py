@@ -84,3 +84,18 @@ def test_a_bug_of_our_own_is_not_taken_for_a_difference(command, monkeypatch):
     monkeypatch.setattr("onnxval.load.samples.fit_inputs", lambda *_, **__: 1 / 0)
     result = command("compare m.onnx")
     assert result.exit_code == 2 and "internal error, ZeroDivisionError" in result.output
+
+
+@pytest.mark.parametrize(("operator", "code"), [("Tanh", 0), ("Reshape", 2), ("Unknown", 2)])
+def test_names_from_a_model_reach_the_terminal_and_the_page_as_text(command, capfd, operator, code):
+    name = "\x1b[2J[red]<img src=x>"
+    model = parse(IO + ("{ y = Reshape(x, s) }" if operator == "Reshape" else f"{{ y = {operator}(x) }}"), s=[5])
+    (node,) = model.graph.node
+    node.name = name
+    node.input[0] = model.graph.input[0].name = f"{name} in"
+    node.output[0] = model.graph.output[0].name = f"{name} out"
+    onnx.save(model, "names.onnx")
+    result = command("compare names.onnx --providers cpu,reference -v --html page.html")
+    page = Path("page.html").read_text("utf-8")
+    assert result.exit_code == code and r"\x1b[2J[red]<img src=x>" in result.output
+    assert "\x1b" not in result.output + page + "".join(capfd.readouterr()) and "<img src=x" not in page

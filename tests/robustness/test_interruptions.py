@@ -105,7 +105,9 @@ def test_ctrl_c_stops_providers_that_hang_on_a_later_sample():
 
 
 @pytest.mark.parametrize(
-    "arguments", [["record", "-o"], ["compare", "--providers", "cpu,cpu", "--json"]], ids=["recording", "report"]
+    "arguments",
+    [["record", "-o"], *(["compare", "--providers", "cpu,cpu", flag] for flag in ("--json", "--html"))],
+    ids=["recording", "report", "page"],
 )
 def test_a_full_disk_leaves_the_earlier_file(tmp_path, arguments):
     model, output = tmp_path / "m.onnx", tmp_path / "output"

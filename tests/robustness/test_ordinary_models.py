@@ -221,3 +221,21 @@ def test_arrays_as_people_save_them(tmp_path, array, note):
     report = onnxval.compare(model, providers, tmp_path / "in.npz")
     assert report.verdict == "identical"
     assert note in " ".join(report.notes)
+
+
+@pytest.mark.xfail(reason="ORT transposes the stored bias, and its DequantizeLinear's output keeps the old name")
+@pytest.mark.parametrize("shape", [(1, 8, 1, 1), (1, 8, 8, 8), (8, 1, 1)])
+def test_a_quantized_bias_between_channels_last_convolutions_is_not_blamed(shape):
+    """As in PP-OCR quantized as QDQ. Without experiments, as for a recording, nothing else can clear it."""
+    text = """(float[1,8,8,8] x) => (float[1,8,8,8] y) {
+        xq = QuantizeLinear(x, s, z)  xd = DequantizeLinear(xq, s, z)  wd = DequantizeLinear(w, s, z)
+        c = Conv(xd, wd)  cq = QuantizeLinear(c, s, z)  cd = DequantizeLinear(cq, s, z)
+        bd = DequantizeLinear(b, s, z)  a = Add(cd, bd)  e = Erf(a)
+        eq = QuantizeLinear(e, s, z)  ed = DequantizeLinear(eq, s, z)  vd = DequantizeLinear(v, s, z)
+        d = Conv(ed, vd)  dq = QuantizeLinear(d, s, z)  y = DequantizeLinear(dq, s, z)
+    }"""
+    shapes = {"w": (8, 8, 1, 1), "v": (8, 8, 1, 1), "b": shape}
+    levels = {name: (9 * normal(*shapes[name], seed=seed)).astype(np.int8) for seed, name in enumerate(shapes)}
+    model = parse(text, s=np.float32(0.05), z=np.int8(0), **levels)
+    (found,) = onnxval.compare(model, "cpu:opt=none,cpu", explain=False).comparisons
+    assert (found.faults, found.failure) == ([], None)
