@@ -17,16 +17,18 @@ from onnxval.load.samples import Inputs, open_samples
 from onnxval.load.tolerances import parse_tolerances
 from onnxval.providers.base import Kernels
 from onnxval.report import Report
-from onnxval.sweeps.cases import describe_comparison, kernels_for, select_cases
+from onnxval.sweeps.cases import kernels_for, select_cases
 from onnxval.sweeps.outputs import Policy, check_outputs
 from onnxval.sweeps.policies import CrossCheck, Levels
 from onnxval.sweeps.sweep import open_bench, provider_labels
+from onnxval.sweeps.wording import describe_comparison
 from onnxval.views.text import plain
 from onnxval_models.operators import OPERATORS, Case
 
 __all__ = ["Case", "UnsupportedCase", "assert_agree", "cases"]
 
 Providers = str | Sequence[str] | None
+_SAMPLING = {"iterations", "seed", "input_shapes", "val_range", "preprocess"}
 
 
 class UnsupportedCase(AssertionError):
@@ -122,17 +124,22 @@ def _policy_problems(
     policy: Policy,
     against: ModelSource | Model | None = None,
     data_loader_script: str | None = None,
+    custom_op_libraries: Sequence[str] = (),
+    timeout: float | None = None,
     **sampling: Any,
 ) -> list[str]:
+    if unused := sorted(sampling.keys() - _SAMPLING):
+        raise InputError(f"atol, rtol, levels and cross_check judge only the outputs: leave out {', '.join(unused)}")
     labels = provider_labels(providers, kernels)
     if against is not None and (providers is None or len(labels) == 1):
         labels = labels[:1] * 2
     if len(labels) < 2:
         raise InputError(f"{labels[0]} has nothing to be compared with: name a second provider, or give against")
     samples = open_samples(model, inputs, loader_script=data_loader_script, **sampling)
+    twin = None if against is None else load_model(against)
     try:
         checked = check_outputs(
-            model, labels, samples, policy, kernels, None if against is None else load_model(against)
+            model, labels, samples, policy, kernels, twin, custom_op_libraries=custom_op_libraries, timeout=timeout
         )
     except ProviderError as error:
         if error.kind == "unavailable":

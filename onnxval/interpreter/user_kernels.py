@@ -27,8 +27,8 @@ def kernel(op_type: str, domain: str = "") -> Callable[[Function], Function]:
     """Mark a function in a `--kernels` file as the `triton` provider's kernel for an operator.
 
     It gets the node's inputs by position, as contiguous torch tensors of its own (None if omitted), and the attributes
-    that the node states as keywords. It returns a tensor, or a tuple for several outputs. A kernel
-    with a parameter `node_name` is told which node it is running.
+    that the node states as keywords. It returns a tensor, or a tuple for several outputs. A parameter `node_name` gets
+    the node's name, and `opset` the opset of its domain, on which the defaults of unstated attributes may depend.
     """
     if not isinstance(op_type, str):
         raise InputError('onnxval.kernel needs the operator\'s name: write @onnxval.kernel("Resize")')
@@ -80,11 +80,10 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
             return [own_copy(item) for item in value]
         return None if value is None else value.clone(memory_format=torch.contiguous_format)
 
-    wants_name = inspect.isfunction(function) and "node_name" in inspect.signature(function).parameters
+    parameters = inspect.signature(function).parameters if inspect.isfunction(function) else ()
 
-    def call(*inputs: Any, output_count: int, device: Any, node_name: str, **attributes: Any) -> Any:
-        if wants_name:
-            attributes["node_name"] = node_name
+    def call(*inputs: Any, output_count: int, device: Any, node_name: str, opset: int, **attributes: Any) -> Any:
+        attributes |= {name: fact for name, fact in (("node_name", node_name), ("opset", opset)) if name in parameters}
         try:
             returned = function(*map(own_copy, inputs), **attributes)
             if torch.device(device).type == "cuda":

@@ -15,7 +15,9 @@ from onnxval.load.samples import Sample
 from onnxval.providers import parse_provider
 from onnxval.providers.base import Kernels
 from onnxval.report import Comparison, NodeReport, Verdict, worst_status
+from onnxval.sweeps.policies import CrossCheck
 from onnxval.sweeps.results import CaseResult
+from onnxval.sweeps.wording import describe_comparison
 from onnxval_models.operators import Case, find_cases
 
 _USER = "user"
@@ -99,17 +101,15 @@ class Bench:
         return result
 
     def _cross_check(self, case: Case, comparison: Comparison) -> str | None:
-        from onnxval.sweeps.outputs import Policy, check_outputs
-        from onnxval.sweeps.policies import CrossCheck
-
         if case.operator.cross_check is None:
             return None
+        from onnxval.sweeps.outputs import Policy, check_outputs  # imports torch
+
         policy = Policy(cross_check=CrossCheck.at(case.operator.cross_check))
         pair, sample = (comparison.reference, comparison.candidate), Sample(case.id, case.inputs)
-        problems = check_outputs(
-            load_model(case.model), pair, [sample], policy, kernels_for(case, self.kernels)
-        ).problems
-        return next((text for _, text in problems), None)
+        kernels = kernels_for(case, self.kernels)
+        checked = check_outputs(load_model(case.model), pair, [sample], policy, kernels, timeout=self.timeout)
+        return next((text for _, text in checked.problems), None)
 
     def _replay(self, case: Case, comparison: Comparison) -> str:
         """Kernels that were given as functions have no command line."""
@@ -129,25 +129,3 @@ def _verdict_of_nodes(nodes: Sequence[NodeReport]) -> Verdict:
     """A comparison is inconclusive if any given kernel never ran, but a case calls just one of them."""
     status = worst_status(node.status for node in nodes)
     return "inconclusive" if status == "unjudged" else "rounding" if status == "inherited" else status
-
-
-def describe_comparison(comparison: Comparison, exact: bool = False) -> str:
-    """The tensor, the count, the worst index, both values and the allowance, for whatever the verdict rests on."""
-    from onnxval.sweeps.outputs import describe_difference
-
-    divergent = comparison.first_divergent
-    if comparison.failure is not None and comparison.verdict == "error":
-        return comparison.failure.message
-    if divergent is not None and comparison.verdict == "fault":
-        return f"{divergent.node} is wrong on {divergent.provider}: {divergent.description}"
-    if comparison.verdict == "inconclusive" and not any(each.differing for each in comparison.outputs):
-        return comparison.summary
-    sides = comparison.reference, comparison.candidate
-    differences = [*comparison.outputs, *(node.accumulated for node in comparison.nodes if node.accumulated)]
-    first = next((each for each in differences if each.differing or each.mismatch), None)
-    sentences = [describe_difference(first, exact, sides)] if first else []
-    if comparison.verdict == "flip" and divergent is not None:
-        sentences.insert(0, f"{divergent.node} decides otherwise: {divergent.description}")
-    if comparison.verdict == "drift":
-        sentences.insert(0, "no node is wrong, but an output is past its gate")
-    return "; ".join(sentences)

@@ -21,8 +21,8 @@ from onnxval.load.model import Model, Value
 from onnxval.load.samples import Sample
 from onnxval.providers import open_provider
 from onnxval.providers.base import Arrays, Kernels
-from onnxval.report import Difference
 from onnxval.sweeps.policies import CrossCheck, Levels, Mismatch, Tolerance
+from onnxval.sweeps.wording import describe_difference
 
 
 @dataclass(frozen=True)
@@ -66,18 +66,6 @@ class Checked:
     idle: list[str]
 
 
-def describe_difference(
-    difference: Difference, exact: bool, sides: tuple[str, str] = ("reference", "candidate")
-) -> str:
-    if difference.mismatch:
-        return f"tensor {difference.tensor}: {difference.mismatch}"
-    text = f"tensor {difference.tensor}: {difference.differing} of {difference.elements} elements differ"
-    if difference.worst_index is None or difference.expected is None or difference.actual is None:
-        return text
-    values = f"{sides[0]} {difference.expected:.9g}, {sides[1]} {difference.actual:.9g}"
-    return f"{text}; worst at {difference.worst_index}: {values}" + ", allowance 0" * exact
-
-
 def check_outputs(
     model: Model,
     providers: Sequence[str],
@@ -85,14 +73,15 @@ def check_outputs(
     policy: Policy,
     kernels: Kernels = None,
     twin: Model | None = None,
+    **settings: Any,
 ) -> Checked:
-    """Raises ProviderError if a provider fails."""
+    """`settings` are those of `open_provider`. Raises ProviderError if a provider fails."""
     outputs = [spec.name for spec in model.outputs]
     if unknown := {*policy.atol, *policy.rtol} - {"", *outputs}:
         raise InputError(f"a tolerance names {min(unknown)!r}, but the model's outputs are {', '.join(outputs)}")
     with Crew() as crew:
         for label in providers:
-            crew.hire(open_provider(label, kernels))
+            crew.hire(open_provider(label, kernels, **settings))
         runners = [Runner(each, twin if index and twin else model, model) for index, each in enumerate(crew.providers)]
         for loading in [crew.start(runner.provider, runner.load) for runner in runners]:
             loading.result()

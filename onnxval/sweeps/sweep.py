@@ -58,7 +58,8 @@ def open_bench(
 ) -> Bench:
     labels = provider_labels(providers, kernels)
     if len(labels) < 2 or len(set(labels)) < len(labels):
-        raise InputError(f"a sweep needs two or more different providers, not {','.join(labels)}: try cpu,triton")
+        others = "cpu,reference" if providers is None else "cpu,triton"  # by default, triton would be among them
+        raise InputError(f"a sweep needs two or more different providers, not {','.join(labels)}: try {others}")
     return Bench(labels, kernels, _replaced(kernels), exact, timeout)
 
 

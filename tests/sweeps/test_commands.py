@@ -156,3 +156,10 @@ def test_without_triton_the_demo_catches_a_wrong_twin(monkeypatch):
 def test_a_tie_that_float64_division_misses_is_a_flip():
     result = run("ops", "Resize/nearest-inexact-ties-round-prefer-ceil", "--providers", "cpu,reference")
     assert "1 flip" in result.output
+    assert "6.5 on cpu, 6.5 on reference" in result.output
+
+
+def test_with_one_working_provider_a_sweep_suggests_another_that_works(monkeypatch):
+    monkeypatch.setattr("onnxval.sweeps.sweep.working_providers", lambda: ["cpu"])
+    result = run("ops", "TopK")
+    assert result.exit_code == 2 and "try cpu,reference" in result.output

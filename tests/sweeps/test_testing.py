@@ -7,6 +7,7 @@ from graphs import normal, parse
 from onnxval.errors import InputError
 from onnxval.interpreter.table import Unsupported
 from onnxval.testing import UnsupportedCase, assert_agree, cases
+from onnxval_ops.roi_align import roi_align
 
 SQUARE = parse("(float[2,50] x) => (float[2,50] y) { y = Mul(x, x) }")
 X = {"x": normal(2, 50)}
@@ -20,6 +21,17 @@ def square_with_gain(gain):
 def test_a_users_kernel_in_five_lines(case, request):
     assert_agree(case, kernels={"InstanceNormalization": instance_norm})
     assert request.node.callspec.id == case.id
+
+
+def test_a_kernel_can_ask_for_the_opset():
+    def by_opset(*inputs, opset, **attributes):
+        attributes.setdefault("coordinate_transformation_mode", "half_pixel" if opset >= 16 else "output_half_pixel")
+        return roi_align(*inputs, **attributes)
+
+    for case in cases("RoiAlign/opset-10", "RoiAlign/second-image"):
+        assert_agree(case, kernels={"RoiAlign": by_opset}, exact=True)
+    with pytest.raises(AssertionError, match="RoiAlign is wrong on triton"):
+        assert_agree(*cases("RoiAlign/opset-10"), kernels={"RoiAlign": roi_align})
 
 
 def test_the_default_policy_reports_the_worst_element():
@@ -42,6 +54,12 @@ def test_a_tolerance_replaces_the_own_error_rule():
     assert_agree(SQUARE, inputs=X, kernels=square_with_gain(1.0001), rtol={"y": 2e-4})
     with pytest.raises(AssertionError, match="100 of 100 elements are outside atol=0, rtol=5e-05"):
         assert_agree(SQUARE, inputs=X, kernels=square_with_gain(1.0001), rtol=5e-5)
+
+
+def test_a_tolerance_takes_the_options_for_inputs_and_providers():
+    assert_agree(SQUARE, ["cpu", "reference"], atol=0, iterations=2, val_range=(1, 2), timeout=60)
+    with pytest.raises(Exception, match=r"missing\.so"):
+        assert_agree(SQUARE, ["cpu", "cpu:opt=none"], X, atol=0, custom_op_libraries=["missing.so"])
 
 
 def test_a_tolerance_applies_to_a_twin():
@@ -111,6 +129,9 @@ def test_a_kernel_that_raises_or_has_the_wrong_shape_fails(policy):
         ({"mean_levels": 1}, "give levels too"),
         ({"levels": -1}, "0 or more"),
         ({"atol": {"z": 1}}, "outputs are y"),
+        ({"cross_check": 2}, "three positive ratios"),
+        ({"atol": 1, "score_threshold": 0.5}, "leave out score_threshold"),
+        ({"atol": 1, "timeout": -1}, "not a number of seconds"),
     ],
 )
 def test_a_senseless_policy_is_refused(options, message):
