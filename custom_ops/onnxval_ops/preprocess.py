@@ -7,6 +7,7 @@ the same bits as the ONNX expansion.
 """
 
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 import triton
@@ -145,7 +146,7 @@ def preprocess(
 
 
 def _per_channel(name: str, value: float | Sequence[float]) -> tuple[float, ...]:
-    values = (value,) * 3 if isinstance(value, int | float) else value
+    values = (value,) * 3 if isinstance(value, float | Real) else value
     if len(values) != 3:
         raise ValueError(f"{name} must be one number or three, not {value}")
     return tuple(map(float, values))

@@ -116,7 +116,7 @@ class BlindSpots:
     """The usual mistakes that would have changed none of the images seen so far by more than the tolerance."""
 
     def __init__(self, recipe: Recipe, stated: Geometry):
-        self._recipe, self._stated = recipe, stated
+        self._recipe = recipe
         applied = colour(recipe)
         other_filter = "bilinear" if stated.filter == "antialias" else "antialias"
         self._hidden = {

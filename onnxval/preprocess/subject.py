@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from PIL import Image
@@ -58,6 +58,8 @@ class Subject:
 
 
 def open_subject(source: SubjectSource, takes: Takes, provider: str, stack: ExitStack) -> Subject:
+    if takes not in get_args(Takes):
+        raise InputError(f"takes is {takes!r}: choose from {', '.join(get_args(Takes))}")
     if callable(source):
         return _function(getattr(source, "__name__", repr(source)), source, takes)
     name = os.fspath(source)

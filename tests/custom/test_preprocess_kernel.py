@@ -36,6 +36,12 @@ def test_has_the_bits_of_the_expansion_on_cuda(device):
     np.testing.assert_array_equal(launch(preprocess, inputs, device, **attributes)[0], expected)
 
 
+def test_a_numpy_scalar_counts_as_one_number(device):
+    inputs = {"images": noise(1, 5, 7, 3)}
+    given, plain = (launch(preprocess, inputs, device, size=(4, 4), mean=mean)[0] for mean in (np.float32(0.5), 0.5))
+    np.testing.assert_array_equal(given, plain)
+
+
 def test_every_solid_colour_is_exact(device):
     colours = np.arange(256, dtype=np.uint8)[:, None] + np.uint8([0, 85, 170])
     images = np.tile(colours[:, None, None], (1, 7, 5, 1))

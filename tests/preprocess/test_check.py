@@ -134,6 +134,7 @@ def test_the_effect_on_a_model_without_detections(tmp_path):
         (lambda image: image[..., 0], {}, "returned the shape"),
         (letterbox, {"model": "model.onnx"}, "give --images"),
         (letterbox, {"detections": "detr"}, "give --model"),
+        (letterbox, {"takes": "BGR"}, "choose from rgb, bgr"),
         ("missing.py:function", {}, "no such file"),
     ],
 )
