@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from onnxval_ops.launch import INTERPRETED, INTERPRETER_LANES, block_size, check_tensor
+from onnxval_ops.launch import INTERPRETED, INTERPRETER_LANES, block_size, cdiv, check_tensor
 
 FLOATS = (torch.float32, torch.float16)
 INF = tl.constexpr(float("inf"))
@@ -107,7 +107,7 @@ def row_tile(rows: int, length: int) -> tuple[int, int]:
 
 def tile_grid(rows: int, columns: int, shape: tuple[int, int], batch: int = 1) -> tuple[int]:
     """One axis, since CUDA's other two stop at 65,535 programs."""
-    return (batch * -(-rows // shape[0]) * -(-columns // shape[1]),)
+    return (batch * cdiv(rows, shape[0]) * cdiv(columns, shape[1]),)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from onnxval.interpreter.table import evaluate
 from onnxval.interpreter.tensors import to_torch
 from onnxval.interpreter.triton_table import triton_operators
 from onnxval.interpreter.triton_table.elementwise import ELEMENTWISE
-from onnxval.interpreter.triton_table.layers import LAYERS
+from onnxval.interpreter.triton_table.sums import SUMS
 from onnxval.judge.oracle import Estimate, check, estimate
 
 TRITON = triton_operators(all_kernels=True)
@@ -29,7 +29,7 @@ PAIRS = "Add Sub Mul Div Pow PRelu Equal Less Greater LessOrEqual GreaterOrEqual
 # The inputs after the first, and the attributes, of the operators that need any.
 ARGUMENTS = {
     **{op_type: ([OTHER], {}) for op_type in PAIRS.split()},
-    **{entry.op_type: ([np.array([1, 3])], {}) for entry in LAYERS if entry.op_type.startswith("Reduce")},
+    **{entry.op_type: ([np.array([1, 3])], {}) for entry in SUMS if entry.op_type.startswith("Reduce")},
     "Clip": ([np.array(-1, np.float32)], {}),
     "Conv": ([normal(8, 8, 2, 2)], {"pads": [1, 1, 0, 0]}),
     "ConvTranspose": ([normal(8, 1, 2, 2)], {"strides": [2, 1], "group": 8}),
@@ -41,7 +41,7 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize("op_type", sorted({entry.op_type for entry in (*ELEMENTWISE, *LAYERS)} - {"Where", "Gemm"}))
+@pytest.mark.parametrize("op_type", sorted({entry.op_type for entry in (*ELEMENTWISE, *SUMS)} - {"Where", "Gemm"}))
 def test_the_oracle_clears_the_kernel(device, op_type):
     others, attributes = ARGUMENTS.get(op_type, ([], {}))
     operands = [ir.Value(name=f"x{index}") for index in range(1 + len(others))]

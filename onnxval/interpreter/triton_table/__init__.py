@@ -7,10 +7,10 @@ from onnxval.interpreter.table import Table
 from onnxval.interpreter.triton_table.custom import CUSTOM
 from onnxval.interpreter.triton_table.elementwise import ELEMENTWISE
 from onnxval.interpreter.triton_table.exact import EXACT
-from onnxval.interpreter.triton_table.layers import LAYERS
+from onnxval.interpreter.triton_table.sums import SUMS
 
 _ALWAYS = (EXACT, CUSTOM)
-_DENSE = (ELEMENTWISE, LAYERS)
+_DENSE = (ELEMENTWISE, SUMS)
 
 
 def triton_operators(all_kernels: bool) -> Table:

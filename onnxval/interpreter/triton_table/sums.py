@@ -19,8 +19,8 @@ from onnxval_ops.pool import pool
 from onnxval_ops.reduce import reduce
 from onnxval_ops.softmax import softmax
 
-LAYERS = Table(types=all_floats)
-operator = LAYERS.operator
+SUMS = Table(types=all_floats)
+operator = SUMS.operator
 
 _REDUCTIONS = {
     **{f"Reduce{name}": name.lower() for name in ("Sum", "Mean", "Prod", "Max", "Min", "L1", "L2")},
