@@ -18,7 +18,6 @@ import psutil
 from wrong_weight import plant
 
 import onnxval
-from onnxval.providers.ort.sessions import level_name
 from onnxval.providers.spec import ProviderSpec, execution_provider, parse_providers
 
 POLYGRAPHY = """
@@ -130,7 +129,7 @@ def samples(path: Path, providers: str, count: int, rounds: int) -> None:
 
     def plain(spec: ProviderSpec) -> float:
         options = ort.SessionOptions()
-        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level_name(spec))
+        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, spec.level_name)
         options.log_severity_level = 3
         session = ort.InferenceSession(path, options, [(execution_provider(spec.name), spec.execution_options)])
         session.run(None, drawn[0])

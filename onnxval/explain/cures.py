@@ -9,10 +9,8 @@ from onnxval.errors import ProviderError
 from onnxval.explain.causes import Diagnosis, minimal_subset
 from onnxval.explain.trial import Trial
 from onnxval.judge.gate import Results
-from onnxval.providers import ProviderSpec
+from onnxval.providers.spec import ProviderSpec, execution_provider
 from onnxval.report import Cure
-
-_LEVELS = {"none": "ORT_DISABLE_ALL", "basic": "ORT_ENABLE_BASIC", "extended": "ORT_ENABLE_EXTENDED"}
 
 
 def find_cure(trial: Trial, diagnosis: Diagnosis) -> Cure | None:
@@ -82,12 +80,10 @@ def session_code(spec: ProviderSpec, model: str) -> str | None:
     """Python that builds an ORT session with these options. Every value is written with repr."""
     if not spec.is_ort:
         return None
-    import onnxruntime as ort
-
-    full = next(name for name in ort.get_all_providers() if name.lower() == f"{spec.name}executionprovider")
+    full = execution_provider(spec.name)
     setup = [f"options.add_session_config_entry({key!r}, {value!r})" for key, value in spec.session_config.items()]
-    if level := _LEVELS.get(spec.options.get("opt", "all")):
-        setup.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.{level}")
+    if spec.options.get("opt", "all") != "all":
+        setup.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.{spec.level_name}")
     arguments = [repr(model), *["options"] * bool(setup)]
     arguments.append(f"providers=[{(full, spec.execution_options) if spec.execution_options else full!r}]")
     if spec.disabled_passes:

@@ -67,7 +67,7 @@ class Gate:
             return False
         if isinstance(expected, list):
             return all(self._holds(name, measure(name, *pair), *pair) for pair in zip(expected, actual, strict=True))
-        if not is_real(expected):
+        if not _is_float_array(expected):
             return False
         output = name.partition(" (")[0]
         atol, rtol = (given.get(name, given.get(output, given.get(""))) for given in (self.atol, self.rtol))
@@ -77,7 +77,7 @@ class Gate:
         return bool(np.allclose(actual, expected, rtol=rtol or 0.0, atol=atol or 0.0, equal_nan=True))
 
 
-def is_real(value: Value) -> bool:
+def _is_float_array(value: Value) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.name in (
         "float16",
         "bfloat16",
@@ -87,9 +87,9 @@ def is_real(value: Value) -> bool:
 
 
 def all_nan(outputs: Arrays) -> bool:
-    real = [value for value in outputs.values() if is_real(value) and value.size]
+    real = [value for value in outputs.values() if _is_float_array(value) and value.size]
     return bool(real) and all(np.isnan(value).all() for value in real)
 
 
 def has_non_finite(outputs: Arrays) -> bool:
-    return any(is_real(value) and not np.isfinite(value).all() for value in outputs.values())
+    return any(_is_float_array(value) and not np.isfinite(value).all() for value in outputs.values())

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from collections.abc import Callable
 
 from onnxval.providers.base import Provider, ProviderSettings
 from onnxval.providers.spec import ProviderSpec
+
+
+def import_libraries(name: str) -> None:
+    """Get ahead with what `local_provider` will need. If that fails, it fails again there, and is explained."""
+    with contextlib.suppress(Exception):
+        importlib.import_module(f"onnxval.providers.{name if name in ('triton', 'reference') else 'ort.session'}")
 
 
 def local_provider(

@@ -24,7 +24,7 @@ _READ_AT_START = ("CUDA_", "NVIDIA_", "ORT_", "TRITON_", "PYTHONPATH")
 
 
 class Worker:
-    def __init__(self, key: object):
+    def __init__(self, provider: str, key: object):
         self.key = key
         self.scratch = Path(tempfile.mkdtemp(prefix="onnxval-"))
         # The files of user code that it has loaded, and so would not read again.
@@ -34,7 +34,7 @@ class Worker:
         shared = shared_memory()
         passed = [] if shared is None else [shared]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "onnxval.providers.worker", str(self.scratch), *map(str, passed)],
+            [sys.executable, "-P", "-m", "onnxval.providers.worker", provider, str(self.scratch), *map(str, passed)],
             pass_fds=passed,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -114,16 +114,16 @@ _idle: list[Worker] = []
 _lock = threading.Lock()
 
 
-def acquire(key: object) -> Worker:
-    """An idle worker that was used with the same key, or a new one: importing ORT or torch takes seconds."""
-    key = (key, sorted(item for item in os.environ.items() if item[0].startswith(_READ_AT_START)))
+def acquire(provider: str, key: object) -> Worker:
+    """An idle worker that was used with the same provider and key, or a new one: importing torch takes seconds."""
+    key = (provider, key, sorted(item for item in os.environ.items() if item[0].startswith(_READ_AT_START)))
     with _lock:
         for worker in [worker for worker in reversed(_idle) if worker.key == key]:
             _idle.remove(worker)
             if worker.reusable:
                 return worker
             worker.stop()
-    return Worker(key)
+    return Worker(provider, key)
 
 
 def release(worker: Worker) -> None:

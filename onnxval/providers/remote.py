@@ -28,13 +28,13 @@ class RemoteProvider(Provider):
         kernels = settings.kernels if spec.name == "triton" else None
         self._kernels = os.fspath(kernels) if isinstance(kernels, str | os.PathLike) else None
         self._libraries = [_existing(path, "custom operator library") for path in settings.custom_op_libraries]
-        self._key = (spec.name, self._kernels and _existing(self._kernels, "kernels file"), self._libraries)
+        self._key = (self._kernels and _existing(self._kernels, "kernels file"), self._libraries)
         self._info: dict[str, str] | None = None
         self.sessions: set[RemoteSession] = set()
         self._ended = False
         self._lock = threading.Lock()
         # Started now, so that it imports its libraries while the caller reads the model.
-        self._worker = process.acquire(self._key)
+        self._worker = process.acquire(spec.name, self._key)
 
     def info(self) -> dict[str, str]:
         self.worker()
@@ -54,7 +54,7 @@ class RemoteProvider(Provider):
                 raise ProviderError(f"{self.label} has been closed", provider=self.label)
             if not self._worker.alive:
                 self._worker.stop()
-                self._worker, self._info = process.acquire(self._key), None
+                self._worker, self._info = process.acquire(self.spec.name, self._key), None
         if self._info is None:
             with self.named_errors(self.spec):
                 self._info = self._open()

@@ -9,7 +9,8 @@ from urllib.parse import quote, unquote
 
 from onnxval.errors import InputError, ProviderError
 
-OPT_LEVELS = ("none", "basic", "extended", "all")
+_LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+OPT_LEVELS = tuple(_LEVELS)
 _OWN_PROVIDERS = ("triton", "reference", "recorded")
 _NICKNAMES = {"gpu": "cuda", "trt": "tensorrt", "ort": "cpu", "onnxrt": "cpu", "directml": "dml"}
 _MOST_THREADS = 1024
@@ -37,6 +38,11 @@ class ProviderSpec:
     @property
     def optimizes(self) -> bool:
         return self.is_ort and self.options.get("opt") != "none"
+
+    @property
+    def level_name(self) -> str:
+        """The member of ORT's GraphOptimizationLevel."""
+        return f"ORT_{_LEVELS[self.options.get('opt', 'all')]}"
 
     @property
     def uses_tf32(self) -> bool:

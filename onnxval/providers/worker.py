@@ -17,7 +17,7 @@ from onnxval.environment import collector_paused
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.values import Value
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session
-from onnxval.providers.local import local_provider
+from onnxval.providers.local import import_libraries, local_provider
 from onnxval.providers.ort.provider import OrtProvider
 from onnxval.providers.ort.stored import StoredModel
 from onnxval.providers.spec import parse_provider
@@ -45,8 +45,7 @@ class Server:
         # Cached bytecode misses an edit made within the same second, and would litter the user's folder.
         sys.dont_write_bytecode |= kernels is not None
         settings = ProviderSettings(kernels, tuple(libraries))
-        with collector_paused():
-            self._provider = local_provider(parse_provider(spec), settings, self._on_node)
+        self._provider = local_provider(parse_provider(spec), settings, self._on_node)
         return self._provider.info()
 
     def passes(self) -> list[str]:
@@ -117,13 +116,15 @@ def _end_with_parent(parent: int, scratch: str) -> None:
     os._exit(1)
 
 
-def serve(scratch: str, shared: int | None = None) -> None:
+def serve(provider: str, scratch: str, shared: int | None = None) -> None:
     threading.Thread(target=_end_with_parent, args=(os.getppid(), scratch), daemon=True).start()
     # Whatever a kernel prints must stay out of the replies.
     wire = Wire(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), shared)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     tempfile.tempdir = scratch
+    with collector_paused():
+        import_libraries(provider)
     server = Server(lambda node: wire.send({"at": node}))
     try:
         while True:
@@ -140,4 +141,4 @@ def serve(scratch: str, shared: int | None = None) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], *map(int, sys.argv[2:]))
+    serve(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:]))

@@ -17,8 +17,8 @@ import numpy as np
 from onnxval.interpreter.table import attributes
 from onnxval.judge.difference import measure
 from onnxval.load.model import Value, load_model
-from onnxval.providers import ProviderSpec
 from onnxval.providers.base import Kernels
+from onnxval.providers.spec import ProviderSpec, execution_provider
 from onnxval.reduction.piece import Piece, Specimen
 from onnxval.reduction.target import ROUNDING, Target
 
@@ -112,17 +112,11 @@ def _store(value: Value, key: str, arrays: dict[str, np.ndarray]) -> Any:
 
 def _runner(spec: ProviderSpec, evidence: Evidence) -> dict[str, Any]:
     if spec.is_ort:
-        import onnxruntime as ort
-
-        from onnxval.providers.ort.sessions import level_name
-
         return {
             "runner": "onnxruntime",
-            "execution_provider": next(
-                n for n in ort.get_all_providers() if n.lower() == f"{spec.name}executionprovider"
-            ),
+            "execution_provider": execution_provider(spec.name),
             "execution_options": spec.execution_options,
-            "level": level_name(spec),
+            "level": spec.level_name,
             "threads": int(spec.options.get("threads", 0)),
             "session_config": spec.session_config,
             "disabled_optimizers": spec.disabled_passes,

@@ -22,7 +22,6 @@ from onnxval.providers.base import Arrays
 from onnxval.providers.spec import ProviderSpec
 
 EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-_LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _NARROW_TYPES = ("bfloat16", "float8", "float4", "int4", "int2")
 _NO_KERNEL = ("NOT_IMPLEMENTED", "not a registered function/op", "No Op registered")
 _TOO_NEW = ("Unsupported model IR version", "is under development", "official support for domain")
@@ -30,13 +29,9 @@ _SOURCE_PLACE = re.compile(r"\S+\.(?:cc|h|cu|cpp):\d+ .*?\)(?: const)?(?: \[with
 _FATAL_ONLY = 4
 
 
-def level_name(spec: ProviderSpec) -> str:
-    return f"ORT_{_LEVELS[spec.options.get('opt', 'all')]}"
-
-
 def session_options(spec: ProviderSpec, libraries: Sequence[str], config: Mapping[str, str]) -> ort.SessionOptions:
     options = ort.SessionOptions()
-    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level_name(spec))
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, spec.level_name)
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = int(spec.options.get("threads", 0))
     # Idle threads would otherwise spin, and starve the other providers and the oracle.
