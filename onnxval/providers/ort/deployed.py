@@ -73,12 +73,20 @@ class DeployedGraph:
         requantized = {
             n.output[0] for n in graph.node if n.op_type == "DequantizeLinear" and n.output[0] not in self._producers
         }
+        stored = {tensor.name for tensor in graph.initializer}
+        # It also transposes a quantized constant in place, to suit a reader that it has moved to another layout.
+        turned = {
+            n.output[0]
+            for n in graph.node
+            if n.op_type == "DequantizeLinear" and n.input[0] in stored
+            if not all(self._keeps_layout(reader, n.output[0]) for reader in readers[n.output[0]])
+        }
         narrow: dict[str, str] = {}
         wide: dict[str, str] = {}
         for node in graph.node:
             for name in node.output:
                 plain = self._plain_name(name)
-                is_same = requantized.isdisjoint(node.input) and not is_regridded(node)
+                is_same = requantized.isdisjoint(node.input) and not is_regridded(node) and name not in turned
                 if plain in self._producers and (plain in self._outputs or is_same):
                     is_wide = self._renamed.get(name, name) != plain
                     # A later, unblocked copy replaces the blocked one.
@@ -90,6 +98,12 @@ class DeployedGraph:
             if wide[plain] in rounding.input and any(reader is not rounding for reader in readers[wide[plain]]):
                 loose.add(plain)
         return {name: plain for plain, name in (wide | narrow).items()}, frozenset(loose)
+
+    def _keeps_layout(self, reader: onnx.NodeProto, name: str) -> bool:
+        """Whether this is a product, which takes its weights as they are, or a node that ORT has left alone."""
+        source = self._producers.get(self._plain_name(reader.output[0]))
+        is_unchanged = source is not None and source.op_type == reader.op_type and name in source.input
+        return is_unchanged or reader.op_type.endswith(("Conv", "ConvTranspose", "MatMul", "Gemm"))
 
     def _ordered(self, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
         """The judge reads tensors in the original's order, and would have to hold any that came early."""
