@@ -144,8 +144,9 @@ def _estimate(step: Step, arithmetic: Arithmetic) -> list[Estimate]:
 def _replay(step: Step, cause: Unsupported) -> Sequence[Any]:
     values = {value: slot_value(slot, step.device) for value, slot in step.slots.items()}
     captured = {value.name or "": array for value, array in values.items() if subgraphs(step.node)}
+    inputs = [values.get(value) if value else None for value in step.node.inputs]
     try:
-        return replay(step.node, [values.get(value) if value else None for value in step.node.inputs], captured)
+        return replay(step.node, inputs, captured, libraries=step.libraries)
     except (ProviderError, ImportError):
         raise cause from None
 

@@ -70,6 +70,8 @@ class Step:
     observed: dict[int, Any]
     constant: bool
     device: str
+    # The custom-operator libraries with which ORT CPU can replay the node.
+    libraries: tuple[str, ...]
     estimates: dict[Arithmetic, list[Estimate]] = field(default_factory=dict)
     replayed: bool = False
 
@@ -104,6 +106,7 @@ class Trace:
 
     def __iter__(self) -> Iterator[Step]:
         graph, inputs = self._subject.model.graph, self._subject.inputs
+        libraries = self._subject.provider.settings.custom_op_libraries
         nodes = [(node, reads(node)) for node in graph]
         last_read = {value: index for index, (_, values) in enumerate(nodes) for value in values}
         live = {v: Slot(to_torch(inputs[v.name], self._device)) for v in graph.inputs if v.name and v.name in inputs}
@@ -112,7 +115,7 @@ class Trace:
             constant = all(slot.constant for slot in slots.values()) and not is_random(node)
             names = output_names(node)
             observed = {i: self._take(name, node.outputs[i]) for i, name in enumerate(names) if name in self._exposed}
-            step = Step(node, index, slots, observed, constant, self._device)
+            step = Step(node, index, slots, observed, constant, self._device, libraries)
             for value in values:
                 if last_read[value] == index:
                     live.pop(value, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Mapping, Sequence
 
@@ -25,7 +26,7 @@ def open_provider(
     if timeout is not None and not 0 < timeout < threading.TIMEOUT_MAX:
         raise InputError(f"--timeout {timeout} is not a number of seconds above 0")
     parsed = parse_provider(spec) if isinstance(spec, str) else spec
-    settings = ProviderSettings(kernels, tuple(map(str, custom_op_libraries)), timeout)
+    settings = ProviderSettings(kernels, tuple(map(os.path.abspath, custom_op_libraries)), timeout)
     if parsed.name == "recorded" or (parsed.name == "triton" and isinstance(kernels, Mapping)):
         return local_provider(parsed, settings)
     return RemoteProvider(parsed, settings)

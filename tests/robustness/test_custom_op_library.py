@@ -35,7 +35,6 @@ def test_a_wrong_node_after_the_custom_one_is_blamed_alone(libraries):
     assert report.comparisons[0].faults == ["Tanh_2"]
 
 
-@pytest.mark.xfail(strict=True, reason="the judge replays a node on ORT CPU without the custom-operator libraries")
 def test_a_wrong_kernel_for_the_custom_operator_is_blamed(libraries):
     kernels = {"local.Twice": lambda x: x * 2.01}
     report = onnxval.compare(MODEL, "cpu,triton", kernels=kernels, custom_op_libraries=libraries)
