@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import IO
 
@@ -24,11 +25,15 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
-    """A checkout without Git LFS, which is CI's default, holds a few lines of text in place of each large file."""
     with reading(path), path.open("rb") as file:
-        if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
-            raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+        refuse_lfs_pointer(file, str(path))
         yield file
+
+
+def refuse_lfs_pointer(file: BufferedReader, label: str) -> None:
+    """A checkout without Git LFS, which is CI's default, holds a few lines of text in place of each large file."""
+    if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
+        raise InputError(f"{label} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
 
 def read_whole(path: Path) -> bytes:

@@ -16,11 +16,11 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnxval.errors import InputError
+from onnxval.load.folders import refuse_lfs_pointer
 from onnxval.load.limits import MAX_NESTING, check_size
 
 # onnx_ir has no map type, so a value that has one carries it in this entry of its metadata.
 MAP_TYPE = "onnxval.map_type"
-_LFS_POINTER = b"version https://git-lfs"
 
 # What onnx_ir would warn of on stderr is refused here, with a remedy.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
@@ -35,10 +35,10 @@ def read_proto(path: Path) -> onnx.ModelProto:
             raise InputError(f"{path} is empty: export or download the model again")
         # Mapped, since the parser makes a copy of its own.
         with path.open("rb") as file:
+            refuse_lfs_pointer(file, str(path))
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise InputError(f"cannot read the model {path}: {error.strerror}") from error
-    _refuse_lfs_pointer(content[: len(_LFS_POINTER)], str(path))
     try:
         with content, memoryview(content) as view:
             return onnx.ModelProto.FromString(view)
@@ -149,11 +149,6 @@ def _holds_map(kind: onnx.TypeProto) -> bool:
     return case == "map_type"
 
 
-def _refuse_lfs_pointer(content: bytes, label: str) -> None:
-    if content.startswith(_LFS_POINTER):
-        raise InputError(f"{label} is a Git LFS pointer, not the file itself: run `git lfs pull`")
-
-
 def _check_data_file(file: Path, label: str) -> None:
     if not file.is_file():
         raise InputError(f"{label} is missing: copy it next to the model")
@@ -161,7 +156,7 @@ def _check_data_file(file: Path, label: str) -> None:
         raise InputError(f"{label} is a hard link, which onnx refuses to read: replace it with a copy")
     try:
         with file.open("rb") as stream:
-            _refuse_lfs_pointer(stream.read(len(_LFS_POINTER)), label)
+            refuse_lfs_pointer(stream, label)
     except OSError as error:
         raise InputError(f"{label} cannot be read: {error.strerror}") from error
 

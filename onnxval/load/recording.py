@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -31,6 +31,8 @@ def open_recording(path: str | os.PathLike[str], model: Model) -> Recording:
         return _from_polygraphy(source, files, runner, model)
     elif not source.is_dir() and is_recording(source):
         recording = read_recording(source, model)
+        for sample in recording.samples:
+            sample.outputs = partial(_complete_outputs, sample.outputs, source, model)
     elif source.suffix.lower() == ".json":
         return _from_polygraphy(source, [source], runner, model)
     else:
@@ -108,6 +110,12 @@ def _choose_runner(names: Sequence[str], choice: str | None, source: Path) -> in
     listed = ", ".join(f"#{index} {name}" for index, name in enumerate(names))
     problem = "several runners" if matches else f"no runner #{choice}"
     raise InputError(f"{source} holds {problem}: choose one of {listed}, as in {source}#0")
+
+
+def _complete_outputs(read: Callable[[], Values], source: Path, model: Model) -> Values:
+    outputs = read()
+    _check_outputs(outputs, source, model)
+    return outputs
 
 
 def _check_outputs(names: Collection[str], source: Path, model: Model) -> None:

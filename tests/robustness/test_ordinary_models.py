@@ -186,6 +186,15 @@ def test_one_changed_element_of_an_unusual_output_fails(tmp_path, declared, valu
     assert [comparison.verdict for comparison in report.comparisons] == ["identical", "drift"]
 
 
+def test_a_recording_that_lacks_an_output_says_which(tmp_path):
+    model = load_model(parse("(float[2] x) => (float[2] y, float[2] z) { y = Neg(x)  z = Abs(x) }"))
+    with RecordingWriter(tmp_path / "run", model, "npu", {}) as writer:
+        writer.begin_sample("a", {"x": normal(2)})
+        writer.end_sample({"y": -normal(2)}, {})
+    with pytest.raises(onnxval.InputError, match="lacks the output 'z'"):
+        onnxval.compare(model, ["cpu", f"recorded:{tmp_path / 'run'}"])
+
+
 @pytest.mark.parametrize("named", [True, False])
 def test_external_data_in_a_read_only_folder_with_spaces_and_accents(tmp_path, named):
     model = parse("(float[2,64] x) => (float[2,64] y) { t = MatMul(x, w)  u = MatMul(t, c)  y = Add(u, b) }")
@@ -223,7 +232,6 @@ def test_arrays_as_people_save_them(tmp_path, array, note):
     assert note in " ".join(report.notes)
 
 
-@pytest.mark.xfail(reason="ORT transposes the stored bias, and its DequantizeLinear's output keeps the old name")
 @pytest.mark.parametrize("shape", [(1, 8, 1, 1), (1, 8, 8, 8), (8, 1, 1)])
 def test_a_quantized_bias_between_channels_last_convolutions_is_not_blamed(shape):
     """As in PP-OCR quantized as QDQ. Without experiments, as for a recording, nothing else can clear it."""
