@@ -15,6 +15,12 @@ from typing import Any
 
 from onnxval.errors import InputError
 
+_PREFIX = "onnxval_user_"
+
+
+def has_run_any() -> bool:
+    return any(name.startswith(_PREFIX) for name in sys.modules)
+
 
 def load_module(path: str | os.PathLike[str]) -> ModuleType:
     """Run the file as a module. It may import the files beside it."""
@@ -22,7 +28,7 @@ def load_module(path: str | os.PathLike[str]) -> ModuleType:
     if not file.is_file():
         raise InputError(f"cannot read {path}: there is no such file")
     # A name of its own, so that a file called `onnx.py` or `kernels.py` hides no other module.
-    name = f"onnxval_user_{hashlib.sha256(os.fsencode(file)).hexdigest()[:12]}"
+    name = f"{_PREFIX}{hashlib.sha256(os.fsencode(file)).hexdigest()[:12]}"
     loader = importlib.machinery.SourceFileLoader(name, str(file))
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=str(file)))
     module.__file__ = str(file)
