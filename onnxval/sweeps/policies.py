@@ -76,7 +76,7 @@ class CrossCheck:
 
     @classmethod
     def at(cls, level: str | tuple[float, float, float]) -> CrossCheck:
-        limits = CROSS_CHECK_LEVELS.get(level, ()) if isinstance(level, str) else np.ravel(level).tolist()
+        limits = np.ravel(CROSS_CHECK_LEVELS.get(level, ()) if isinstance(level, str) else level).tolist()
         if len(limits) != 3 or not all(limit > 0 for limit in limits):
             raise InputError(f"cross_check is {level!r}: give {', '.join(CROSS_CHECK_LEVELS)} or three positive ratios")
         return cls((limits[0], limits[1], limits[2]))
