@@ -244,18 +244,18 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"schema": SCHEMA, "verdict": self.verdict, "exit_code": self.exit_code} | dataclasses.asdict(self)
-        return dict(_without_non_finite(fields))
+        return dict(without_non_finite(fields))
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1, allow_nan=False)
 
 
-def _without_non_finite(value: Any) -> Any:
+def without_non_finite(value: Any) -> Any:
     """JSON has no NaN or infinity: they become the strings "nan", "inf" and "-inf"."""
     if isinstance(value, dict):
-        return {key: _without_non_finite(item) for key, item in value.items()}
+        return {key: without_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_without_non_finite(item) for item in value]
+        return [without_non_finite(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value

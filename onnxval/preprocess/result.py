@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from onnxval.report import SCHEMA, DetectionReport
+from onnxval.report import SCHEMA, DetectionReport, without_non_finite
 
 # OpenCV's 11-bit weights and its rounding to uint8 stay well inside this many 8-bit levels.
 TOLERANCE = 2.0
@@ -97,6 +97,4 @@ class PreprocessReport:
 
     def to_json(self) -> str:
         head = {"schema": SCHEMA, "verdict": self.verdict, "exit_code": self.exit_code, "tolerance": TOLERANCE}
-        # JSON has no NaN or infinity: they become the strings "nan", "inf" and "-inf".
-        fields = json.loads(json.dumps(head | dataclasses.asdict(self)), parse_constant=lambda word: str(float(word)))
-        return json.dumps(fields, indent=1)
+        return json.dumps(without_non_finite(head | dataclasses.asdict(self)), indent=1)

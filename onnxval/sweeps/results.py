@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from onnxval.report import SCHEMA, Comparison, Report, Verdict, _without_non_finite, worst_verdict
+from onnxval.report import SCHEMA, Comparison, Report, Verdict, without_non_finite, worst_verdict
 
 Outcome: TypeAlias = "Verdict | Literal['unsupported']"
 
@@ -59,7 +59,7 @@ class SweepReport:
 
     def to_dict(self) -> dict[str, Any]:
         heading = {"schema": SCHEMA, "verdict": self.verdict, "exit_code": self.exit_code}
-        return dict(_without_non_finite(heading | dataclasses.asdict(self)))
+        return dict(without_non_finite(heading | dataclasses.asdict(self)))
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1, allow_nan=False)

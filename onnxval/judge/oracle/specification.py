@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from onnxval.interpreter.ops.grid_sample import source_coordinates
 from onnxval.interpreter.tensors import to_torch
 from onnxval.judge.difference import as_numbers, is_float
 from onnxval.judge.oracle.estimates import Arithmetic, Estimate
@@ -62,6 +63,17 @@ def _integer_division(call: Call) -> str | None:
     return "integer division by zero" if not is_float(divisor) and not as_numbers(divisor).all() else None
 
 
+def _cubic_border(call: Call) -> str | None:
+    """onnx.reference moves the coordinate to the border; ONNX Runtime and PyTorch move each tap."""
+    if "cubic" not in call.attributes.get("mode", "") or call.attributes.get("padding_mode") != "border":
+        return None
+    for length, component in zip(call[0].held.shape[2:], reversed(call[1].held.unbind(-1)), strict=True):
+        coordinates = source_coordinates(component, length, call.attributes.get("align_corners", 0))
+        if ((coordinates < 0) | (coordinates > length - 1)).any():
+            return "cubic sampling beyond the border"
+    return None
+
+
 def _nan(call: Call) -> str | None:
     has_nan = any(is_float(item.held) and item.held.isnan().any() for item in call.given)
     return f"{call.node.op_type} of NaN" if has_nan else None
@@ -70,6 +82,7 @@ def _nan(call: Call) -> str | None:
 _CASES: dict[str, Callable[[Call], str | None]] = {
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _scatter),
+    "GridSample": _cubic_border,
     **dict.fromkeys(("Div", "Mod"), _integer_division),
     **dict.fromkeys((*_ORDERING.split(), "QuantizeLinear"), _nan),
 }
