@@ -64,7 +64,7 @@ def quantize(call: Call) -> Estimate:
 
 def _reads_softmax(node: ir.Node) -> bool:
     """ONNX Runtime fuses the two, and multiplies by floor(1 / scale). For its own quantizer's 1/255, that is 254."""
-    source = node.inputs[0] and node.inputs[0].producer()
+    source = None if node.inputs[0] is None else node.inputs[0].producer()
     return source is not None and source.op_type == "Softmax"
 
 
