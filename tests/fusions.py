@@ -161,6 +161,14 @@ def quantized(kind):
         "LeakyRelu": between("z = LeakyRelu<alpha=0.1>(a)"),
         "Softmax": between("z = Softmax(a)", second=(1 / 256, 0)),
         "Softmax on a coarse grid": between("z = Softmax(a)", second=(0.013, 10)),
+        "Softmax on the quantizer's grid": between("z = Softmax(a)", second=(1 / 255, 0)),
+        "attention": graph(
+            f"{qdq('x', 'a', 's')}l = Add(a, a)\n{qdq('l', 'b', 's')}p = Softmax(b)\n{qdq('p', 'c', 'u')}"
+            f"{weight}z = MatMul(c, w)\n{qdq('z', 'y', 't')}",
+            ROWS,
+            **grids(kind, s=(0.062, 120), u=(1 / 255, 0), t=(0.004, 128)),
+            **stored(SQUARE),
+        ),
         "GlobalAveragePool": between("z = GlobalAveragePool(a)", second=(0.003, 128)),
         "AveragePool with pads": between("z = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(a)"),
         "AveragePool, ceil_mode": between(

@@ -54,7 +54,8 @@ def is_quantized(node: ir.Node) -> bool:
 
 def main_node(region: list[ir.Node]) -> ir.Node:
     """The node by which a fused region is known: its first that does more than convert or move data."""
-    return next((node for node in region if node.op_type not in _ROUTINE), region[-1])
+    working = [node for node in region if node.op_type not in _ROUTINE]
+    return next((node for node in working if node.op_type != "QuantizeLinear"), (working or region[-1:])[0])
 
 
 def judge(step: Step, subject: Subject, ran_on: str | None) -> Judgement:

@@ -30,7 +30,11 @@ WRONG = {
         both("two grids, fine first"),
         ("DoubleQDQPairsRemover", "QuantizeLinear DequantizeLinear Identity QuantizeLinear DequantizeLinear"),
     ),
-    **dict.fromkeys(both("Softmax on a coarse grid"), (QDQ, "DequantizeLinear Softmax QuantizeLinear")),
+    # The fused kernel multiplies by floor(1 / scale), which is 254 for float32's 1/255.
+    **dict.fromkeys(
+        [*both("Softmax on a coarse grid"), *both("Softmax on the quantizer's grid"), *both("attention")],
+        (QDQ, "DequantizeLinear Softmax QuantizeLinear"),
+    ),
     **dict.fromkeys(both("AveragePool, ceil_mode"), (QDQ, "DequantizeLinear AveragePool QuantizeLinear")),
 }
 TIES = [name for name in GRAPHS if "on ties" in name and name != "int8 Add on ties"]

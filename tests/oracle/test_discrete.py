@@ -122,18 +122,6 @@ def test_dynamic_quantization_fused_into_a_product(device):
     assert case.judge(y * np.float32(1.0001), device=device).outside
 
 
-@pytest.mark.parametrize(
-    ("steps", "multiplier", "right"), [(255, 254, True), (255, 252, False), (256, 256, True), (256, 255, False)]
-)
-def test_a_quantized_softmax_may_only_round_its_number_of_levels_down(steps, multiplier, right):
-    x = 3 * normal(400, 6)
-    case = Case("p = Softmax(x) y = QuantizeLinear(p, s)", x=x, s=np.float32(1 / steps))
-    shares = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
-    y = (shares * multiplier).round().clip(0, 255).astype(np.uint8)
-    assert bool(case.judge(y).outside) == (multiplier != steps)
-    assert (not case.judge(y, low_precision=True).outside) == right
-
-
 def test_int8_activations_need_low_precision():
     w = normal(384, 32, seed=1)
     step = np.abs(ROWS).max(-1, keepdims=True) / 127

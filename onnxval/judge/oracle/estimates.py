@@ -29,7 +29,7 @@ class Arithmetic:
     """What a provider may use besides the graph's own types.
 
     `tf32` admits TF32 in convolutions and matrix products. `low_precision` admits int8 activations and float16
-    sums inside them, and a whole number of levels in a quantized Softmax.
+    sums inside them.
     """
 
     tf32: bool = False

@@ -57,15 +57,7 @@ def quantize(call: Call) -> Estimate:
     slack = steps.value.abs().nan_to_num_(0, 0).mul_(_RESCALED + 2 * half_unit(call.dtype) + _relative_allowance(scale))
     if not x.is_exact:
         slack += x.bound() / scales + _FUSED_STEPS
-        if call.arithmetic.low_precision and _reads_softmax(call.node):
-            slack += steps.value.abs() * (1 - scales.float().reciprocal().floor() * scales).abs()
     return _rounded(call, steps, slack)
-
-
-def _reads_softmax(node: ir.Node) -> bool:
-    """ONNX Runtime fuses the two, and multiplies by floor(1 / scale). For its own quantizer's 1/255, that is 254."""
-    source = None if node.inputs[0] is None else node.inputs[0].producer()
-    return source is not None and source.op_type == "Softmax"
 
 
 @rule("DequantizeLinear")

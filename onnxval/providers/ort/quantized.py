@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import onnx
 
@@ -44,6 +45,11 @@ def _is_channels_last(node: onnx.NodeProto) -> bool:
     return any(attribute.name == "channels_last" and attribute.i for attribute in node.attribute)
 
 
+def _scalars(graph: onnx.GraphProto) -> dict[str, float]:
+    scalars = (each for each in graph.initializer if each.data_type == each.FLOAT and math.prod(each.dims) == 1)
+    return {each.name: onnx.numpy_helper.to_array(each).item() for each in scalars if not each.external_data}
+
+
 class QuantizedTensors:
     """`names` maps each renamed tensor that could be identified to its name before the rewrite."""
 
@@ -52,14 +58,16 @@ class QuantizedTensors:
         self.channels_last: set[str] = set()
         self._nodes = {node.name: node for node in original.node}
         self._consumers = consumers_of(original)
-        kept = {name for node in original.node for name in node.output}
+        self._makers = {name: node for node in original.node for name in node.output}
+        self._scales = _scalars(graph), _scalars(original)
         present = {name for node in graph.node for name in node.output}
         identified = [(*self._identify(node), _is_channels_last(node)) for node in graph.node]
+        identified += [(*pair, False) for pair in self._factors(graph)]
         # Without its type, a shift to uint8 could not be undone.
         typed = [(name, plain, moved) for name, plain, moved in identified if plain in types and types[plain].elem_type]
         transposed = [(name, plain, True) for name, plain in self._transposed(graph).items()]
         for name, plain, is_channels_last in [*typed, *transposed]:
-            if name not in kept and plain not in present and name not in self.names:
+            if name not in self._makers and plain not in present and name not in self.names:
                 self.names[name] = plain
                 present.add(plain)
                 if is_channels_last:
@@ -98,6 +106,34 @@ class QuantizedTensors:
         if _FUSED.get(node.op_type) == source.op_type:
             return node.output[0], self._quantized(source.output[0])
         return "", ""
+
+    def _factors(self, graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
+        """What each fused MatMul reads, and a Softmax before it. Unseen, they would make attention one region."""
+        makers = {name: node for node in graph.node for name in node.output}
+        for node in (node for node in graph.node if node.op_type == "QLinearMatMul"):
+            for position in (0, 1):
+                if (plain := self._operand(node, position)) is None:
+                    continue
+                name = node.input[3 * position]
+                yield name, plain
+                # Its output is where the original's was, so no Transpose has been pushed through it.
+                softmax = makers.get(name)
+                source = self._source(softmax) if softmax and softmax.op_type == "QLinearSoftmax" else None
+                is_same = source is not None and self._quantized(source.output[0]) == plain
+                if softmax and is_same and (logits := self._operand(softmax, 0)):
+                    yield softmax.input[0], logits
+
+    def _operand(self, node: onnx.NodeProto, position: int) -> str | None:
+        """The quantized tensor behind an input of this fused node's source, if the node reads it at its scale."""
+        source = self._source(node)
+        if source is None or node.op_type != f"QLinear{source.op_type}" or _has_new_grid(node):
+            return None
+        maker = self._makers.get(source.input[position])
+        if maker is None or maker.op_type != "DequantizeLinear":
+            return None
+        # By value, since ORT merges equal constants.
+        ours, theirs = self._scales[0].get(node.input[3 * position + 1]), self._scales[1].get(maker.input[1])
+        return maker.input[0] if ours is not None and ours == theirs else None
 
     def _quantized(self, name: str) -> str:
         """ORT drops an activation that the quantization after it implies."""
