@@ -26,6 +26,12 @@ def on_ort(op_type, inputs, opset=19, **attributes):
     return session.run(None, feeds)[0]
 
 
+def int8_products_saturate():
+    """True on an x86 CPU without VNNI."""
+    product = on_ort("MatMulInteger", [np.full((8, 64), 255, np.uint8), np.full((64, 16), 127, np.int8)])
+    return bool((product != 64 * 255 * 127).any())
+
+
 def launch(launcher, inputs, device, **attributes):
     tensors = [None if value is None else torch.from_numpy(value).to(device) for value in inputs]
     return launcher(*tensors, **attributes).cpu().numpy()

@@ -66,7 +66,7 @@ def inspect_sample(
         findings.near_flips += results.outcome.near_flips
     if findings.failure is not None:
         _note_failure(comparison, findings.failure)
-    comparison.summary = comparison.summary or wording.of_results(comparison, results)
+    comparison.summary = comparison.summary or wording.of_results(comparison, findings.faults, results)
     if explain and comparison.verdict in ("fault", "flip", "drift"):
         comparison.cure = find_cure(trial, diagnosis)
     _fill(comparison, trial, findings)
@@ -85,7 +85,7 @@ def _after_failure(trial: Trial, error: ProviderError) -> Comparison:
     comparison.summary = wording.of_failure(comparison.failure)
     if findings.faults:
         _set_fault(comparison, trial, Diagnosis(findings))
-        comparison.summary = f"{wording.count(len(findings.faults), 'wrong node')}, and a later one failed"
+        comparison.summary = f"{wording.of_faults(findings.faults)}, and a later one failed"
     _fill(comparison, trial, findings)
     return comparison
 
@@ -165,6 +165,8 @@ def _set_fault(comparison: Comparison, trial: Trial, diagnosis: Diagnosis) -> No
     if first.undefined:
         comparison.first_divergent.undefined = first.undefined
         comparison.notes.append(first.undefined)
+    if diagnosis.saturates:
+        comparison.notes.append(wording.of_saturation(trial.subjects[first.role].spec, first.node))
 
 
 def _set_change(comparison: Comparison, trial: Trial, diagnosis: Diagnosis, chains: Chains, results: Results) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from onnxval.explain.chains import largest_contributors
-from onnxval.judge.findings import Findings
+from onnxval.judge.findings import Fault, Findings
 from onnxval.judge.gate import Results
+from onnxval.providers.spec import ProviderSpec
 from onnxval.report import Comparison, Difference, Failure
 
 _FAILURES = {
@@ -27,11 +28,26 @@ def of_failure(failure: Failure) -> str:
     return f"{failure.provider} {_FAILURES.get(failure.kind, 'failed')}{where}"
 
 
-def of_results(comparison: Comparison, results: Results) -> str:
+def of_faults(faults: list[Fault]) -> str:
+    """A fused region counts once: all that is known is that something in it is wrong."""
+    regions = {tuple(fault.region) for fault in faults}
+    fused = sum(len(region) > 1 for region in regions)
+    counts = {"wrong node": len(regions) - fused, "wrong fused region": fused}
+    return " and ".join(count(number, noun) for noun, number in counts.items() if number)
+
+
+def of_saturation(spec: ProviderSpec, node: str) -> str:
+    return (
+        f"This CPU lacks VNNI, so ORT's uint8 by int8 products saturate: {node} is right on "
+        f"{spec.without_saturation()} (checked). Quantizing with reduce_range=True also avoids it."
+    )
+
+
+def of_results(comparison: Comparison, faults: list[Fault], results: Results) -> str:
     if comparison.verdict == "identical":
         return "the same bits in the results and in every compared tensor"
     effect = _of_change(results) if results.changed else _of_agreement(results)
-    return f"{count(len(comparison.faults), 'wrong node')}; {effect}" if comparison.faults else effect
+    return f"{of_faults(faults)}; {effect}" if faults else effect
 
 
 def of_origin(findings: Findings, among: set[str] | None, twins: bool) -> str | None:

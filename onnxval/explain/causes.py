@@ -10,8 +10,10 @@ from onnxval.errors import ProviderError
 from onnxval.explain.trial import Trial
 from onnxval.judge.difference import same_bits
 from onnxval.judge.findings import Fault, Findings
+from onnxval.judge.own_error import is_quantized
 from onnxval.judge.trace import CANDIDATE, REFERENCE, Subject
 from onnxval.judge.walk import walk
+from onnxval.providers.spec import ProviderSpec
 
 # A race may show only in some runs.
 _TRIES_WHERE_UNDEFINED = 4
@@ -19,12 +21,13 @@ _TRIES_WHERE_UNDEFINED = 4
 
 @dataclass
 class Diagnosis:
-    """The findings after the experiments. `confirmed` and `optimizers` are about their first fault."""
+    """The findings after the experiments. `confirmed`, `optimizers` and `saturates` are about their first fault."""
 
     findings: Findings
     confirmed: bool = False
     optimizers: list[str] = field(default_factory=list)
     tf32_confirmed: bool = False
+    saturates: bool = False
 
 
 def diagnose(trial: Trial, findings: Findings, repeat: int) -> Diagnosis:
@@ -38,6 +41,7 @@ def diagnose(trial: Trial, findings: Findings, repeat: int) -> Diagnosis:
     fault = findings.faults[0]
     subject = trial.subjects[fault.role]
     diagnosis.confirmed = fault.cause == "model" or not subject.is_recording
+    diagnosis.saturates = _saturates(trial, subject, fault)
     if fault.cause == "optimizer":
         diagnosis.optimizers = _guilty_passes(trial, subject, fault)
     elif fault.cause == "kernel" and not subject.is_recording and (repeat > 1 or _is_on_gpu(subject)):
@@ -115,14 +119,28 @@ def _guilty_passes(trial: Trial, subject: Subject, fault: Fault) -> list[str]:
     trial.announce("finding the optimizer passes at fault")
 
     def cures(passes: list[str]) -> bool:
-        try:
-            with trial.variant(subject.role, subject.spec.with_disabled(passes)) as variant:
-                found = trial.audit(variant, fault.region)
-        except ProviderError:
-            return False
-        return not found.faults and found.failure is None
+        return _is_right_with(trial, subject.spec.with_disabled(passes), fault)
 
     return minimal_subset(subject.provider.passes(), cures) or []
+
+
+def _saturates(trial: Trial, subject: Subject, fault: Fault) -> bool:
+    """Without VNNI, ORT adds pairs of uint8 by int8 products in 16 bits."""
+    if fault.cause == "model" or subject.spec.name != "cpu" or not any(map(is_quantized, subject.model.graph)):
+        return False
+    trial.announce(f"running {subject.label} with uint8 weights")
+    control = subject.spec.at_least_extended()
+    is_cured = _is_right_with(trial, subject.spec.without_saturation(), fault)
+    return is_cured and (control == subject.spec or not _is_right_with(trial, control, fault))
+
+
+def _is_right_with(trial: Trial, spec: ProviderSpec, fault: Fault) -> bool:
+    try:
+        with trial.variant(fault.role, spec) as variant:
+            found = trial.audit(variant, fault.region)
+    except ProviderError:
+        return False
+    return not found.faults and found.failure is None
 
 
 def _confirm_tf32(trial: Trial, findings: Findings, role: int) -> bool:

@@ -29,6 +29,8 @@ def _remedies(trial: Trial, diagnosis: Diagnosis) -> Iterator[tuple[int, Provide
     if findings.faults:
         first = findings.faults[0]
         spec = trial.subjects[first.role].spec
+        if diagnosis.saturates:
+            yield first.role, spec.without_saturation(), "stores the weights as uint8"
         if first.cause == "optimizer":
             if diagnosis.optimizers:
                 yield first.role, spec.with_disabled(diagnosis.optimizers), _disables(diagnosis.optimizers)

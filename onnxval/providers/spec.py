@@ -63,6 +63,13 @@ class ProviderSpec:
     def with_disabled(self, passes: Sequence[str]) -> ProviderSpec:
         return self.with_options({"disable": "+".join([*self.disabled_passes, *passes])})
 
+    def at_least_extended(self) -> ProviderSpec:
+        return self.with_options({"opt": "extended"}) if self.options.get("opt") in ("none", "basic") else self
+
+    def without_saturation(self) -> ProviderSpec:
+        """An extended pass then stores int8 weights as uint8, but only on an x86 CPU without VNNI."""
+        return self.at_least_extended().with_options({"session.x64quantprecision": "1"})
+
     @property
     def session_config(self) -> dict[str, str]:
         """Options with a dot, such as `session.disable_prepacking`, are entries of ORT's session configuration."""

@@ -112,7 +112,14 @@ def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None
     }
     yield "cause", causes.get(divergent.cause, divergent.cause) + ("" if divergent.confirmed else " (unconfirmed)")
     if others := [name for name in comparison.faults if name not in divergent.region]:
-        yield "also wrong", _names(others, limit and 6)
+        yield "also wrong", _names(_by_region(others, comparison.nodes, limit and 4), limit and 6)
+
+
+def _by_region(names: list[str], nodes: list[NodeReport], limit: int | None) -> list[str]:
+    """Nodes that were judged only together are named together."""
+    blamed = set(names)
+    regions = {node.name: node.region for node in nodes if len(node.region) > 1 and blamed.issuperset(node.region)}
+    return list(dict.fromkeys(f"fused ({_names(regions[name], limit)})" if name in regions else name for name in names))
 
 
 def _closing_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:

@@ -55,6 +55,8 @@ def test_a_wrong_rewrite_is_blamed_with_its_pass(name):
     assert (found.verdict, first.provider, first.cause, first.optimizers) == ("fault", "cpu", "optimizer", [guilty])
     assert [node.partition("_")[0] for node in first.region] == operators.split()
     assert found.cure.provider == f"cpu:disable={guilty}"
+    assert found.summary.startswith("1 wrong fused region;")
+    assert not any("VNNI" in note for note in found.notes)
 
 
 @pytest.mark.parametrize("name", TIES)

@@ -8,6 +8,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import onnxval
 from graphs import normal, parse
+from on_ort import int8_products_saturate
 
 NETWORK = """(float[1,3,16,16] x) => (float[1,8,8,8] y) {
     [conv1] a = Conv<pads=[1,1,1,1]>(x, w1, b1)
@@ -136,6 +137,8 @@ def test_a_quantized_twin_is_never_a_fault(tmp_path, form, activations):
 
     onnx.save(network(), tmp_path / "float.onnx")
     options = {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType[activations]}
+    # With eight-bit weights, ORT really is wrong on some CPUs: see cases/test_saturation.py.
+    options["reduce_range"] = int8_products_saturate()
     quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Calibration(), **options)
     assert against(tmp_path / "int8.onnx", "cpu:opt=none").faults == []
     found = against(tmp_path / "int8.onnx")

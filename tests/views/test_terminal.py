@@ -37,3 +37,13 @@ def test_a_name_stays_text():
     text = printed(faulty("[red]x\x1b[2J\n:smile:"), verbose=True)
     assert "\x1b" not in text
     assert text.count(r"[red]x\x1b[2J\n:smile:") == 2
+
+
+def test_a_later_fused_region_is_named_as_one():
+    comparison = faulty("first")
+    region = ["dq", "conv", "q"]
+    comparison.nodes += [NodeReport(name, "Conv", "cpu", "fault", region=region) for name in region]
+    # Of this region, an experiment has cleared all but one node.
+    comparison.nodes += [NodeReport("exact", "Conv", "cpu", "fault", region=["exact", "relu"])]
+    comparison.faults = ["first", *region, "exact"]
+    assert "also wrong fused (dq, conv, q), exact\n" in printed(comparison)

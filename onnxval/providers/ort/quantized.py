@@ -63,6 +63,11 @@ class QuantizedTensors:
         present = {name for node in graph.node for name in node.output}
         identified = [(*self._identify(node), _is_channels_last(node)) for node in graph.node]
         identified += [(*pair, False) for pair in self._factors(graph)]
+        identified += [
+            (node.input[0], plain, _is_channels_last(node))
+            for node in graph.node
+            if node.op_type == "QLinearConv" and (plain := self._operand(node, 0))
+        ]
         # Without its type, a shift to uint8 could not be undone.
         typed = [(name, plain, moved) for name, plain, moved in identified if plain in types and types[plain].elem_type]
         transposed = [(name, plain, True) for name, plain in self._transposed(graph).items()]
