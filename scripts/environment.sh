@@ -5,8 +5,10 @@ wanted="$runtime $root $(cat "$root/pyproject.toml" "$root/scripts/constraints.t
 if [ "$(cat "$root/.venv/installed" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing onnxval[$runtime,dev] into $root/.venv" >&2
     "${PYTHON:-python3}" -m venv --clear "$root/.venv"
-    "$root/.venv/bin/python" -m pip install --quiet --constraint "$root/scripts/constraints.txt" \
+    "$root/.venv/bin/python" -m pip install --quiet --no-compile --constraint "$root/scripts/constraints.txt" \
         --editable "$root[$runtime,dev]"
     echo "$wanted" >"$root/.venv/installed"
 fi
+# Most of torch is never imported, so modules are compiled on first use, and every worker needs them cached.
+unset PYTHONDONTWRITEBYTECODE
 export PATH="$root/.venv/bin:$PATH"
