@@ -32,3 +32,11 @@ def pytest_runtest_setup(item):
 def device():
     """Where Triton kernels run: compiled on a GPU, else in Triton's interpreter."""
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _free_gpu_memory():
+    """Some tests take tens of gigabytes, which torch would keep from the other test processes."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

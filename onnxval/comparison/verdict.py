@@ -94,6 +94,7 @@ def _note_failure(comparison: Comparison, error: ProviderError) -> None:
     """The untouched run worked but the tapped one did not, so a pass would be unfounded."""
     comparison.failure = Failure(error.provider or comparison.candidate, error.kind, str(error), error.node)
     comparison.not_inspected.append("the nodes after the failure of the tapped run")
+    comparison.origin = None  # It would clear kernels that were never judged.
     if comparison.verdict in ("identical", "rounding", "precision", "inconclusive"):
         comparison.verdict, comparison.summary = "error", "the results hold, but the nodes could not all be inspected"
 

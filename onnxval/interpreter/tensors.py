@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxval.load.model import Value
+from onnxval.load.values import WEIGHTS_LOCK, Value
 
 Device: TypeAlias = "str | torch.device"
 
@@ -58,7 +58,8 @@ def to_numpy(value: Any) -> Value:
 
 def stored_array(tensor: ir.TensorProtocol) -> np.ndarray[Any, Any]:
     """An initializer or tensor attribute as a Value: strings are `str` objects."""
-    array = tensor.numpy()
+    with WEIGHTS_LOCK:
+        array = tensor.numpy()
     if tensor.dtype != ir.DataType.STRING:
         return array
     return np.array([bytes(text).decode(errors="replace") for text in array.flat], object).reshape(array.shape)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxval.load.model import Model, input_names, output_names
+from onnxval.load.values import WEIGHTS_LOCK
 
 _CHUNK = 2**24
 
@@ -21,7 +22,8 @@ def model_hash(model: Model) -> str:
     Recordings store this, so it must not change within a format version.
     """
     functions = sorted(model.onnx.functions.items())
-    description = [_graph(model.graph), [[key, _graph(function.graph)] for key, function in functions]]
+    with WEIGHTS_LOCK:
+        description = [_graph(model.graph), [[key, _graph(function.graph)] for key, function in functions]]
     return hashlib.sha256(json.dumps(description).encode()).hexdigest()
 
 

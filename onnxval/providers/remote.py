@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxval.errors import InputError, ProviderError
-from onnxval.load.values import Value
+from onnxval.load.values import WEIGHTS_LOCK, Value
 from onnxval.providers import process
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session, Tap
 from onnxval.providers.ort.stored import StoredModel
@@ -113,8 +113,9 @@ class RemoteSession(Session):
     def _connect(self) -> process.Worker:
         worker = self._provider.worker()
         if worker is not self._worker:
-            path = self._model.path or self._save_copy(worker.scratch)
-            source = vars(StoredModel.of(self._model, path)) if self._spec.is_ort else str(path)
+            with WEIGHTS_LOCK:
+                path = self._model.path or self._save_copy(worker.scratch)
+                source = vars(StoredModel.of(self._model, path)) if self._spec.is_ort else str(path)
             self._handle = worker.call("load", source, str(self._spec), timeout=self._provider.settings.timeout)
             self._worker = worker
         return worker

@@ -13,7 +13,7 @@ import torch
 from onnxval.errors import InputError, ProviderError
 from onnxval.interpreter.run import FALLBACK, Interpreter
 from onnxval.interpreter.table import OPERATORS, Table
-from onnxval.interpreter.tensors import to_numpy
+from onnxval.interpreter.tensors import stored_array, to_numpy
 from onnxval.interpreter.user_kernels import load_kernels, table_of
 from onnxval.load.model import Model, Value, output_names
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session, Tap
@@ -72,7 +72,7 @@ class TritonSession(Session):
     def run(self, inputs: Arrays) -> dict[str, Value]:
         wanted = [value.name or "" for value in self._graph.outputs]
         found = {name: to_numpy(value) for name, value in self._steps(inputs) if name in wanted}
-        stored = {v.name or "": v.const_value.numpy() for v in self._graph.outputs if v.const_value is not None}
+        stored = {v.name or "": stored_array(v.const_value) for v in self._graph.outputs if v.const_value is not None}
         known = {**stored, **inputs, **found}
         return {name: known[name] for name in wanted}
 

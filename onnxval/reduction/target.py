@@ -53,7 +53,7 @@ def targets_of(report: Report) -> list[Target]:
 
 def _divergence(comparison: Comparison, report: Report) -> Divergence:
     found = comparison.first_divergent
-    if comparison.verdict == "error" and comparison.failure is not None:
+    if comparison.verdict != "fault" and comparison.failure is not None:
         failure = comparison.failure
         raise ProviderError(
             f"{failure.message} (a provider that fails is not a divergence, so nothing was reduced)",

@@ -6,6 +6,8 @@ import pytest
 import onnxval
 from graphs import normal, parse
 from on_ort import int8_products_saturate
+from onnxval.load.model import load_model
+from onnxval.providers import open_provider
 
 SATURATES = int8_products_saturate()
 CURED = "cpu:session.x64quantprecision=1"
@@ -32,8 +34,10 @@ def chain():
 
 
 def test_a_conv_after_channels_last_nodes_is_judged_alone():
-    found = onnxval.compare(chain(), "cpu:opt=none,cpu", {"x": normal(1, 8, 8, 8)}).comparisons[0]
-    assert len(next(node for node in found.nodes if node.name == "conv2").region) == 3
+    inputs = {"x": normal(1, 8, 8, 8)}
+    with open_provider("cpu") as provider, provider.load(load_model(chain())) as session:
+        assert "cq" in session.tap(inputs, 1 << 24).names
+    found = onnxval.compare(chain(), "cpu:opt=none,cpu", inputs).comparisons[0]
     if SATURATES:
         assert (found.first_divergent.node, len(found.faults), found.cure.provider) == ("conv2", 3, CURED)
         assert found.summary.startswith("1 wrong fused region;")

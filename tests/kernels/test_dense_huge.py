@@ -34,5 +34,3 @@ def test_over_two_billion_elements():
     w = torch.randn(16, 16, dtype=torch.float16, device="cuda")
     for name, call in CALLS.items():
         assert torch.equal(call(x, w)[-2:], call(x[-2:].clone(), w)), name
-    del x
-    torch.cuda.empty_cache()

@@ -9,6 +9,7 @@ import onnxval
 import reported
 from fusions import GRAPHS, graph
 from graphs import normal, parse
+from onnxval.errors import ProviderError
 from onnxval.reduction.result import NothingToReduce, NotReproduced
 from onnxval_ops.roi_align import roi_align
 from reported import require_difference
@@ -146,6 +147,18 @@ def test_a_crash_is_not_taken_for_the_divergence(tmp_path):
 
     result = reduced(tmp_path, *graph("y = Exp(x)", normal(16, 8)), kernels={"Exp": fragile})
     assert sizes(result) == {"x": [4, 1]}
+
+
+def test_a_failure_of_the_tapped_run_is_reported_as_that(tmp_path):
+    def working_once():
+        gains = [1.1]
+        return {"Exp": lambda x: x.exp() * gains.pop()}
+
+    model, inputs = graph("s = Tanh(x)\ny = Exp(s)", normal(16, 8))
+    found = onnxval.compare(model, "cpu,triton", inputs, kernels=working_once()).comparisons[0]
+    assert (found.verdict, found.failure.provider, found.origin) == ("drift", "triton", None)
+    with pytest.raises(ProviderError, match="pop from empty list"):
+        onnxval.reduce(model, "cpu,triton", inputs, kernels=working_once(), output=tmp_path / "out")
 
 
 def test_wrong_values_do_not_shrink_into_nans(tmp_path):

@@ -1,8 +1,11 @@
 """The shapes that real exports take, each on every provider that needs no GPU."""
 
+import time
+
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import TensorProto, helper
 
@@ -212,6 +215,21 @@ def test_external_data_in_a_read_only_folder_with_spaces_and_accents(tmp_path, n
     folder.chmod(0o555)
     assert_agreement(onnxval.compare(path, [*PROVIDERS, "cpu:opt=none"]))
     assert len(list(folder.iterdir())) == 2
+
+
+@pytest.mark.parametrize("kernels", [None, {"Add": lambda a, b: a + b}])
+def test_providers_do_not_load_an_external_weight_at_once(tmp_path, monkeypatch, kernels):
+    load = ir.ExternalTensor._load
+
+    def slowly(tensor):
+        time.sleep(0.5)
+        load(tensor)
+
+    monkeypatch.setattr(ir.ExternalTensor, "_load", slowly)
+    model = parse("(float[64] x) => (float[64] y) { y = Add(x, b) }", b=normal(64))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    for _ in range(2):  # The second time, the workers have started and so are in step.
+        assert_agreement(onnxval.compare(tmp_path / "m.onnx", "cpu,cpu:opt=none,triton", kernels=kernels))
 
 
 @pytest.mark.parametrize(
