@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from onnxval.errors import ProviderError
@@ -92,11 +92,8 @@ def _without_optimizers(trial: Trial, findings: Findings, role: int) -> Findings
     if not faults or not subject.spec.optimizes:
         return findings
     trial.announce(f"running {subject.label} without optimizers")
-    try:
-        with trial.variant(role, subject.spec.with_options({"opt": "none"})) as plain:
-            unoptimized = trial.audit(plain, (name for fault in faults for name in fault.region))
-    except ProviderError:
-        return findings
+    blamed = (name for fault in faults for name in fault.region)
+    unoptimized = _audit_with(trial, role, subject.spec.with_options({"opt": "none"}), blamed)
     if unoptimized.failure is not None:
         return findings
     exact = {id(fault): [own for own in unoptimized.faults if set(own.region) & set(fault.region)] for fault in faults}
@@ -135,12 +132,17 @@ def _saturates(trial: Trial, subject: Subject, fault: Fault) -> bool:
 
 
 def _is_right_with(trial: Trial, spec: ProviderSpec, fault: Fault) -> bool:
-    try:
-        with trial.variant(fault.role, spec) as variant:
-            found = trial.audit(variant, fault.region)
-    except ProviderError:
-        return False
+    found = _audit_with(trial, fault.role, spec, fault.region)
     return not found.faults and found.failure is None
+
+
+def _audit_with(trial: Trial, role: int, spec: ProviderSpec, nodes: Iterable[str]) -> Findings:
+    """Judge these nodes on one side, with other options. A provider that refuses them is the findings' failure."""
+    try:
+        with trial.variant(role, spec) as variant:
+            return trial.audit(variant, nodes)
+    except ProviderError as error:
+        return Findings(failure=error)
 
 
 def _confirm_tf32(trial: Trial, findings: Findings, role: int) -> bool:
@@ -151,11 +153,7 @@ def _confirm_tf32(trial: Trial, findings: Findings, role: int) -> bool:
     if not subject.spec.uses_tf32:
         return False
     trial.announce(f"running {subject.label} with TF32 off")
-    try:
-        with trial.variant(role, subject.spec.with_options({"tf32": "off"})) as variant:
-            found = trial.audit(variant, nodes)
-    except ProviderError:
-        return False
+    found = _audit_with(trial, role, subject.spec.with_options({"tf32": "off"}), nodes)
     if found.faults:
         findings.replace_faults(findings.faults + found.faults)
     return found.failure is None and not found.faults

@@ -62,12 +62,7 @@ class QuantizedTensors:
         self._scales = _scalars(graph), _scalars(original)
         present = {name for node in graph.node for name in node.output}
         identified = [(*self._identify(node), _is_channels_last(node)) for node in graph.node]
-        identified += [(*pair, False) for pair in self._factors(graph)]
-        identified += [
-            (node.input[0], plain, _is_channels_last(node))
-            for node in graph.node
-            if node.op_type == "QLinearConv" and (plain := self._operand(node, 0))
-        ]
+        identified += self._factors(graph)
         # Without its type, a shift to uint8 could not be undone.
         typed = [(name, plain, moved) for name, plain, moved in identified if plain in types and types[plain].elem_type]
         transposed = [(name, plain, True) for name, plain in self._transposed(graph).items()]
@@ -112,21 +107,24 @@ class QuantizedTensors:
             return node.output[0], self._quantized(source.output[0])
         return "", ""
 
-    def _factors(self, graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
-        """What each fused MatMul reads, and a Softmax before it. Unseen, they would make attention one region."""
+    def _factors(self, graph: onnx.GraphProto) -> Iterator[tuple[str, str, bool]]:
+        """What each fused product reads, and a MatMul's Softmax. Unseen, they would join many nodes in one region."""
         makers = {name: node for node in graph.node for name in node.output}
         for node in (node for node in graph.node if node.op_type == "QLinearMatMul"):
             for position in (0, 1):
                 if (plain := self._operand(node, position)) is None:
                     continue
                 name = node.input[3 * position]
-                yield name, plain
+                yield name, plain, False
                 # Its output is where the original's was, so no Transpose has been pushed through it.
                 softmax = makers.get(name)
                 source = self._source(softmax) if softmax and softmax.op_type == "QLinearSoftmax" else None
                 is_same = source is not None and self._quantized(source.output[0]) == plain
                 if softmax and is_same and (logits := self._operand(softmax, 0)):
-                    yield softmax.input[0], logits
+                    yield softmax.input[0], logits, False
+        for node in graph.node:
+            if node.op_type == "QLinearConv" and (plain := self._operand(node, 0)):
+                yield node.input[0], plain, _is_channels_last(node)
 
     def _operand(self, node: onnx.NodeProto, position: int) -> str | None:
         """The quantized tensor behind an input of this fused node's source, if the node reads it at its scale."""
