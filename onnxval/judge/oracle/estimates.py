@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from onnxval.arithmetic import Arithmetic as Arithmetic
 from onnxval.interpreter.tensors import TORCH_TYPES, Device, numpy_type, to_torch
 from onnxval.judge.difference import is_float
 from onnxval.load.model import Value
@@ -22,18 +23,6 @@ HALF_TYPES: dict[ir.DataType | None, torch.dtype] = {
 }
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE, *HALF_TYPES)
 _ONNX_TYPES = {torch_type: ir.DataType.from_numpy(dtype) for dtype, torch_type in TORCH_TYPES.items()}
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    """What a provider may use besides the graph's own types.
-
-    `tf32` admits TF32 in convolutions and matrix products. `low_precision` admits int8 activations and float16
-    sums inside them.
-    """
-
-    tf32: bool = False
-    low_precision: bool = False
 
 
 @dataclass(eq=False)
