@@ -61,6 +61,8 @@ class OwnError:
     # The arithmetic whose allowance it meets, where float32's is not enough: "tf32" or "low-precision".
     precision: str | None = None
     note: str | None = None
+    # Which result this side gave, where ONNX permits several on these inputs that differ by more than rounding.
+    reading: str | None = None
 
 
 @dataclass
@@ -96,6 +98,8 @@ class Flip:
     tie: bool = False
     description: str = ""
     changed_results: bool = False
+    # False where the sides' values are too far apart for rounding to have tipped the decision.
+    close: bool = True
 
 
 @dataclass

@@ -20,8 +20,8 @@ import torch
 
 import onnxval
 from onnxval.interpreter.run import Interpreter
-from onnxval.interpreter.table import evaluate
 from onnxval.load.model import Model, load_model
+from onnxval.ops import evaluate
 from onnxval_models.registry import DETECTOR, build_example
 
 ARITHMETIC = (

@@ -12,12 +12,12 @@ from onnxval.explain.chains import Chains, largest_contributors
 from onnxval.explain.cures import find_cure
 from onnxval.explain.rewrites import lasting_errors, wrong_rewrites
 from onnxval.explain.trial import Trial
-from onnxval.judge.difference import heat_map, same_bits
 from onnxval.judge.findings import Findings
 from onnxval.judge.gate import GATE, Results, all_nan, has_non_finite
 from onnxval.judge.trace import CANDIDATE, REFERENCE
 from onnxval.judge.walk import walk
 from onnxval.load.lineage import ancestors, descendants
+from onnxval.numerics.difference import heat_map, same_bits
 from onnxval.report import Comparison, Divergence, Failure, Flip
 
 _MOST_CONTRIBUTORS = 10

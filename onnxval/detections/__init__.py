@@ -2,6 +2,6 @@
 
 from onnxval.detections.choose import FORMATS, choose_reader
 from onnxval.detections.outcome import Outcome, Reader
-from onnxval.detections.tracing import locate
+from onnxval.ops.flips import locate
 
 __all__ = ["FORMATS", "Outcome", "Reader", "choose_reader", "locate"]

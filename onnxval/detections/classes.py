@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxval.decisions.margins import Array, Site, coarsest, counted, is_number, widen
 from onnxval.detections.evidence import Evidence, ancestors, named, within
 from onnxval.detections.outcome import Outcome, Values
+from onnxval.numerics.margins import Array, Site, coarsest, counted, is_number, widen
 from onnxval.report import Change, Detection, DetectionReport
 
 

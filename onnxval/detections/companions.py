@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxval.decisions.margins import Array, is_float, widen
 from onnxval.detections.evidence import (
     LABEL_NAME,
     SCORE_NAME,
@@ -20,6 +19,7 @@ from onnxval.detections.evidence import (
 )
 from onnxval.detections.rows import row_shape
 from onnxval.load.lineage import upstream
+from onnxval.numerics.margins import Array, is_float, widen
 
 _COUNT_NAME = "(^|_)(num|number_of|counts?|valid)([^a-z]|$|det|box)"
 _COUNT_OF_ROWS_NAME = r"^(num|counts?|valid|num_valid|valid_count)[^a-z]*$|det|box|pred|obj|output"

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxval.decisions.margins import widen
 from onnxval.detections.evidence import Evidence
 from onnxval.detections.rows import Format, Misfit, Rows, corners
 from onnxval.errors import InputError
 from onnxval.load.model import Value
 from onnxval.load.user_code import describe_failure, load_function
+from onnxval.numerics.margins import widen
 
 _FIELDS = ("boxes", "scores", "labels", "masks")
 

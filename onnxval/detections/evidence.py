@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onnxval.decisions.margins import Array, is_float, is_number, widen
 from onnxval.load.model import Model, Value, reads, subgraphs
+from onnxval.numerics.margins import Array, is_float, is_number, widen
 
 BOX_NAME = "box|^dets?$|rect|proposal|^rois?$"
 SCORE_NAME = "score|conf|prob"

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxval.decisions.margins import Array, widen
 from onnxval.detections.evidence import BOX_NAME, LABEL_NAME, SCORE_NAME, Evidence, are_scores, named, within
 from onnxval.detections.lists import FIXED_LIST_ROWS, box_order
 from onnxval.detections.rows import (
@@ -25,6 +24,7 @@ from onnxval.detections.rows import (
     softmax,
 )
 from onnxval.load.model import Value
+from onnxval.numerics.margins import Array, widen
 
 _FEWEST_ANCHORS = 8
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxval.decisions.margins import widen
 from onnxval.detections.evidence import Evidence, source, suppression_indices
 from onnxval.detections.lists import by_image
 from onnxval.detections.rows import ORDERS, Format, Misfit, Rows, corners, numbers, per_row, row_shape
 from onnxval.load.model import Value
+from onnxval.numerics.margins import widen
 
 
 @dataclass

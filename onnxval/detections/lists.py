@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxval.decisions.margins import Array, widen
 from onnxval.detections.companions import companions, is_count
 from onnxval.detections.evidence import (
     BOX_NAME,
@@ -33,6 +32,7 @@ from onnxval.detections.rows import (
     per_row,
 )
 from onnxval.load.model import Value
+from onnxval.numerics.margins import Array, widen
 
 # An unfiltered list this long is a fixed top-k, mostly background; a far longer one holds every anchor.
 FIXED_LIST_ROWS = 100

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxval.decisions.comparisons import BINARY
-from onnxval.decisions.margins import Array, Site, coarsest, counted, element_at, is_float, noise_near, widen
 from onnxval.detections import wording
 from onnxval.detections.evidence import Evidence
 from onnxval.detections.outcome import Outcome, Values
+from onnxval.numerics.margins import Array, Site, coarsest, counted, element_at, is_float, noise_near, widen
 from onnxval.report import Change, ChangeKind, Detection, DetectionReport, Flip
 
 _DEFAULT_THRESHOLD = 0.5
 # Any large map has some pixel on a threshold. At a guessed one, this share of the marked pixels may change.
 _GUESSED_SHARE = 0.01
 _SMALLEST_SIDE = 4
+_COMPARISONS = "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"
 
 
 @dataclass
@@ -97,7 +97,7 @@ def recognise(evidence: Evidence, threshold: float | None) -> PixelMap | None:
     for name, array in evidence.tensors("output").items():
         if array.ndim < 2 or not (evidence.asked or _is_image_shaped(array)):
             continue
-        if evidence.made_by(name, *BINARY) or (evidence.asked and not is_float(array) and threshold is None):
+        if evidence.made_by(name, *_COMPARISONS) or (evidence.asked and not is_float(array) and threshold is None):
             return PixelMap(name, None)
         if evidence.asked or (threshold is not None and is_float(array)):
             return PixelMap(name, _DEFAULT_THRESHOLD if threshold is None else threshold)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from onnxval.decisions.boxes import iou
-from onnxval.decisions.margins import Array, is_float, widen
 from onnxval.detections.rows import Rows
+from onnxval.numerics.boxes import iou
+from onnxval.numerics.margins import Array, is_float, widen
 
 SAME_OBJECT_IOU = 0.5
 SAME_MASK_IOU = 0.9

@@ -8,10 +8,10 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from onnxval.decisions.boxes import iou
 from onnxval.detections import wording
 from onnxval.detections.matching import SAME_OBJECT_IOU
 from onnxval.load.model import Value
+from onnxval.numerics.boxes import iou
 from onnxval.report import Change, Detection, DetectionReport, Flip
 
 Values: TypeAlias = Mapping[str, Value]

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxval.decisions.margins import Array, Site, coarsest, smallest
-from onnxval.decisions.selection import Cause, Contest, Selection
 from onnxval.detections.matching import pair_up
 from onnxval.detections.rows import MAX_DETECTIONS, Rows
+from onnxval.numerics.margins import Array, Site, coarsest, smallest
+from onnxval.numerics.selection import Cause, Selection, SelectionPair
 from onnxval.report import Flip
 
 # Where rows may come in any order, a dropped one's counterpart is sought this far below the other side's cut.
@@ -52,7 +52,7 @@ class Outside:
 
     @cached_property
     def _numbers(self) -> Array:
-        """For each row of the candidate, its number in the contest: the reference's row, or a new one."""
+        """For each row of the candidate, its number in the pair: the reference's row, or a new one."""
         reference, candidate = self.rows
         if self.positional and len(reference) == len(candidate):
             return np.arange(len(candidate))
@@ -66,22 +66,22 @@ class Outside:
         return numbers
 
     @cached_property
-    def _contest(self) -> Contest:
+    def _pair(self) -> SelectionPair:
         first, second = self.selections
         if not self.positional or len(first.scores) != len(second.scores):
             size = max(len(first.scores), self._numbers.max(initial=-1) + 1)
             first = _renumbered(first, np.arange(len(first.scores)), size)
             second = _renumbered(second, self._numbers, size)
         dtype = coarsest(*(np.empty(0, rows.score_type) for rows in self.rows))
-        return Contest(Site("", "", dtype), first, second, (self.image,))
+        return SelectionPair(Site("", "", dtype), first, second, (self.image,))
 
     def decision(self, reference_row: int | None, candidate_row: int | None) -> Flip | None:
         """The flip that cost the one row its place or gave the other its own, or that changed its label."""
-        contest = self._contest
+        pair = self._pair
         indices = [reference_row, None if candidate_row is None else int(self._numbers[candidate_row])]
         for index in indices:
-            if index is not None and contest.reference.is_kept[index] != contest.candidate.is_kept[index]:
-                cause = contest.root_cause(index)
+            if index is not None and pair.reference.is_kept[index] != pair.candidate.is_kept[index]:
+                cause = pair.root_cause(index)
                 return self._flip(cause) if cause else None
         return self._relabelling(reference_row) if reference_row is not None and indices[0] == indices[1] else None
 
@@ -91,18 +91,18 @@ class Outside:
             margins = np.abs(first.scores - first.score_threshold)
             if not (margins < _NEAR_SHARE * abs(first.score_threshold)).any():
                 return []
-        return [flip for cause in self._contest.near_causes() if (flip := self._flip(cause, near=True))]
+        return [flip for cause in self._pair.near_causes() if (flip := self._flip(cause, near=True))]
 
     def _flip(self, cause: Cause, near: bool = False) -> Flip | None:
         involved = [index for index in (cause.index, cause.rival) if index is not None]
-        sides = self._contest.reference, self._contest.candidate
+        sides = self._pair.reference, self._pair.candidate
         # A row that is absent or broken on one side was not lost by a decision.
         if not all(np.isfinite(s.scores[involved]).all() and np.isfinite(s.boxes[involved]).all() for s in sides):
             return None
         if cause.kind == "iou" and not near:
             for flip in filter(None, map(self._relabelling, involved)):
                 return flip
-        flip = self._contest.flip(cause, near)
+        flip = self._pair.flip(cause, near)
         flip.node, flip.changed_results = "score cut" if cause.kind == "score" else "NMS", not near
         return flip
 
@@ -116,7 +116,7 @@ class Outside:
             return None
         own, rival = ((first.class_scores[row, label], second.class_scores[other, label]) for label in (was, now))
         subject = f"classes {was} and {now} compete for box {row}:"
-        flip = self._contest.site.overtaking((self.image, row), subject, own, rival)
+        flip = self._pair.site.overtaking((self.image, row), subject, own, rival)
         flip.node, flip.changed_results = "top-1", True
         return flip
 

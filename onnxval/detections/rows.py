@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxval.decisions.boxes import from_centres, sorted_corners
-from onnxval.decisions.margins import Array, is_number, widen
 from onnxval.load.model import Value
+from onnxval.numerics.boxes import from_centres, sorted_corners
+from onnxval.numerics.margins import Array, is_number, widen
 from onnxval.report import Detection
 
 DEFAULT_SCORE_THRESHOLD = 0.25

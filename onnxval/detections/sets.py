@@ -7,13 +7,13 @@ from typing import get_args
 
 import numpy as np
 
-from onnxval.decisions.boxes import iou
-from onnxval.decisions.margins import MAX_FLIPS, Array, counted
 from onnxval.detections import wording
 from onnxval.detections.matching import SAME_MASK_IOU, Pairs, allowed_shift, mask_overlap, pair_up, relabelled, shift
 from onnxval.detections.outcome import Outcome, Values
 from onnxval.detections.outside import Cuts, Outside, counting
 from onnxval.detections.rows import Format, Misfit, Rows
+from onnxval.numerics.boxes import iou
+from onnxval.numerics.margins import MAX_FLIPS, Array, counted
 from onnxval.report import Change, ChangeKind, DetectionReport
 
 # Coordinates no larger than this are shares of the image, which is taken to be this wide if its size is unknown.

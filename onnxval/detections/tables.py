@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxval.decisions.margins import Array, widen
 from onnxval.detections.evidence import BOX_NAME, Evidence, are_corners, are_scores, are_whole, named, within
 from onnxval.detections.lists import by_image, is_padding, leave_cuts_outside
 from onnxval.detections.rows import ORDERS, Format, Misfit, Rows, corners, numbers
 from onnxval.load.model import Value
+from onnxval.numerics.margins import Array, widen
 
 # "box" stands for four columns. In order: Ultralytics, PaddleDetection, YOLOv7, SSD's DetectionOutput, and others.
 LAYOUTS = (

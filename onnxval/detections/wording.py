@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxval.decisions.margins import figures
+from onnxval.numerics.margins import figures
 from onnxval.report import Change, Detection
 
 

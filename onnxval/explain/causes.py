@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from onnxval.errors import ProviderError
 from onnxval.explain.trial import Trial
-from onnxval.judge.difference import same_bits
 from onnxval.judge.findings import Fault, Findings
 from onnxval.judge.own_error import is_quantized
 from onnxval.judge.trace import CANDIDATE, REFERENCE, Subject
 from onnxval.judge.walk import walk
+from onnxval.numerics.difference import same_bits
 from onnxval.providers.spec import ProviderSpec
 
 # A race may show only in some runs.

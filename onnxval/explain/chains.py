@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnxval import decisions
 from onnxval.detections import locate
 from onnxval.errors import ProviderError
 from onnxval.explain.forcing import forced, forced_outputs
@@ -19,6 +18,7 @@ from onnxval.judge.trace import CANDIDATE
 from onnxval.judge.twins import size_of
 from onnxval.load.lineage import ancestors, descendants
 from onnxval.load.model import Value
+from onnxval.ops.flips import selects_rows
 from onnxval.report import Change, Flip
 
 _MOST_SOURCES = 3
@@ -204,7 +204,7 @@ class Chains:
         after = nodes[name].accumulated
         if node is None or after is None:
             return True
-        if self._trial.settings.twins and not decisions.selects_rows(node) and "Quantize" in node.op_type:
+        if self._trial.settings.twins and not selects_rows(node) and "Quantize" in node.op_type:
             return False
         earlier = (nodes[other].accumulated for other in ancestors([node]) - {name} if other in nodes)
         return size_of(after) > _JUMP * max((size_of(each) for each in earlier if each), default=0.0)

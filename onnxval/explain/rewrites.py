@@ -13,11 +13,11 @@ import onnx_ir as ir
 from onnxval.explain.trial import Trial
 from onnxval.judge.findings import Fault, Findings
 from onnxval.judge.gate import Results
-from onnxval.judge.oracle.estimates import HALF_TYPES
 from onnxval.judge.own_error import is_quantized, main_node
 from onnxval.judge.pairing import Pairing, constant_values, pair_twins
 from onnxval.judge.twins import COLLAPSE, REEXPORT, size_of
 from onnxval.load.model import reads
+from onnxval.ops.oracle import HALF_TYPES
 from onnxval.providers import Session, Tap
 from onnxval.providers.base import Arrays
 

@@ -1,1 +1,1 @@
-"""A graph interpreter over torch tensors: in float64 the oracle, under Triton kernels the `triton` provider."""
+"""A graph interpreter over torch tensors: under Triton kernels, it is the `triton` provider."""

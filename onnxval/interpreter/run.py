@@ -10,12 +10,11 @@ import onnx_ir as ir
 import torch
 
 from onnxval.errors import InputError, ProviderError
-from onnxval.interpreter.control_flow import CONTROL_FLOW
 from onnxval.interpreter.replay import replay
-from onnxval.interpreter.table import OPERATORS, Table, Unsupported, evaluate
-from onnxval.interpreter.tensors import Device, stored_array, to_numpy, to_torch
 from onnxval.interpreter.user_kernels import KernelError
 from onnxval.load.model import Model, Value, captures, name_nodes, reads, subgraphs
+from onnxval.numerics.convert import Device, stored_array, to_numpy, to_torch
+from onnxval.ops import OPERATORS, Table, Unsupported, op_of
 
 Scope: TypeAlias = MutableMapping[ir.Value, Any]
 FALLBACK = "cpu"
@@ -100,7 +99,7 @@ class Interpreter:
             return FALLBACK, self._replay(node, inputs, scope, name)
         for label, table in self.layers:
             try:
-                return label, evaluate(node, inputs, table, self.device, native=True)
+                return label, table.evaluate(node, inputs, self.device, native=True)
             except Unsupported:
                 continue
         try:
@@ -113,7 +112,7 @@ class Interpreter:
         def run(graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
             return self._finish(graph, ChainMap(dict(zip(graph.inputs, arguments, strict=False)), scope), f"{name}/")
 
-        if control := CONTROL_FLOW.get((node.domain, node.op_type)):
+        if control := op_of(node).control_flow:
             return control(node, inputs, run, self.device)
         function = self.model.onnx.functions.get(node.op_identifier())
         if function is None:

@@ -13,7 +13,7 @@ from onnxval.errors import InputError
 from onnxval.load.user_code import load_module
 
 if TYPE_CHECKING:
-    from onnxval.interpreter.table import Table
+    from onnxval.ops import Table
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _MARK = "onnxval_operators"
@@ -60,19 +60,18 @@ def table_of(kernels: Mapping[str, Callable[..., Any]]) -> Table:
 
 
 def _table(kernels: Mapping[tuple[str, str], Callable[..., Any]]) -> Table:
-    from onnxval.interpreter.table import Table
+    from onnxval.ops import Op, Table
+    from onnxval.ops.core.element_types import tensors_only
 
-    table = Table(newest=math.inf)
-    for (domain, op_type), function in kernels.items():
-        table.operator(op_type, domain=domain)(_guarded(function))
-    return table
+    ops = (Op(name, _guarded(code), domain=domain, types=tensors_only) for (domain, name), code in kernels.items())
+    return Table(ops, newest=math.inf)
 
 
 def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel that does not fit its node is an error, where a built-in one would give way to the next layer."""
     import torch
 
-    from onnxval.interpreter.table import Unsupported
+    from onnxval.ops import Unsupported
 
     def own_copy(value: Any) -> Any:
         # The originals are read by other nodes, and may be mapped read-only.

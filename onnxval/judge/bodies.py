@@ -12,12 +12,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxval.interpreter.control_flow import CONTROL_FLOW
-from onnxval.interpreter.tensors import to_numpy, to_torch
-from onnxval.judge.difference import same_bits
 from onnxval.judge.own_error import slot_value
 from onnxval.judge.trace import Step, Subject
 from onnxval.load.model import Model, Value, captures, load_model
+from onnxval.numerics.convert import to_numpy, to_torch
+from onnxval.numerics.difference import same_bits
+from onnxval.ops import op_of
 from onnxval.providers.windows import describe
 from onnxval.providers.wire import size_of
 
@@ -45,7 +45,7 @@ class _Abandon(Exception):
 
 
 def has_bodies(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) in CONTROL_FLOW
+    return op_of(node).control_flow is not None
 
 
 def unroll(step: Step, subject: Subject, sessions: ExitStack) -> Unrolled:
@@ -77,8 +77,10 @@ def unroll(step: Step, subject: Subject, sessions: ExitStack) -> Unrolled:
         return [to_torch(outputs[value.name or ""]) for value in graph.outputs]
 
     inputs = [to_torch(values[value]) if value in values else None for value in step.node.inputs]
+    control_flow = op_of(step.node).control_flow
+    assert control_flow is not None
     try:
-        outputs = CONTROL_FLOW[step.node.domain, step.node.op_type](step.node, inputs, run, "cpu")
+        outputs = control_flow(step.node, inputs, run, "cpu")
     except _Abandon:
         result.abandoned = True
         return result

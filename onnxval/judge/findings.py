@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxval.errors import ProviderError
 from onnxval.load.model import Value
+from onnxval.ops.flips import Observed
 from onnxval.report import Flip, HeatMap, NodeReport, OwnError, worst_status
 
 
@@ -33,7 +34,7 @@ class Decision:
     node: ir.Node
     # The top-level node that it is, or lies inside.
     outer: str
-    values: tuple[list[Value], list[Value], list[Value], list[Value]]
+    values: tuple[Observed, Observed]
 
 
 @dataclass

@@ -7,18 +7,17 @@ import dataclasses
 import numpy as np
 import torch
 
-from onnxval import decisions
-from onnxval.decisions.rounding import CASTS, TO_WHOLE
-from onnxval.decisions.samplers import SAMPLERS
-from onnxval.interpreter.tensors import to_numpy
 from onnxval.judge.bodies import has_bodies
 from onnxval.judge.findings import Decision, Findings
-from onnxval.judge.oracle import Unsupported
 from onnxval.judge.own_error import slot_estimate, slot_value
 from onnxval.judge.trace import Step
 from onnxval.load.model import Value
+from onnxval.numerics.convert import to_numpy
+from onnxval.ops import Trait, Unsupported, op_of
+from onnxval.ops import flips as decisions
 
 _MOST_ROUNDINGS = 8
+_ROUNDINGS = {"Floor", "Ceil", "Round", "Cast", "CastLike"}
 
 
 def keep_choices(step: Step, reference: Step, found: Findings) -> None:
@@ -37,17 +36,19 @@ def follow(name: str, step: Step, reference: Step, same_outputs: bool, found: Fi
     ):
         return False
     try:
-        values = (*_values(reference), *_values(step))
+        values = decisions.Observed(*_values(reference)), decisions.Observed(*_values(step))
     except Unsupported:
         return False
-    flips = [] if same_outputs else decisions.find_flips(step.node, *values, (_doubt(reference), _doubt(step)))
+    if not same_outputs:
+        values[0].doubt, values[1].doubt = _doubt(reference), _doubt(step)
+    flips = [] if same_outputs else decisions.find_flips(step.node, *values)
     near = decisions.find_near_flips(step.node, *values) if selects else []
     found.flips += [dataclasses.replace(flip, node=name) for flip in flips]
     found.near_flips += [dataclasses.replace(flip, node=name) for flip in near]
     if flips and selects:
         found.decisions.append(Decision(name, step.node, name, values))
-    if flips and step.node.op_type in TO_WHOLE | CASTS and len(found.roundings) < _MOST_ROUNDINGS:
-        found.roundings[name] = np.array(values[1][0])
+    if flips and step.node.op_type in _ROUNDINGS and len(found.roundings) < _MOST_ROUNDINGS:
+        found.roundings[name] = np.array(values[0].outputs[0])
     return bool(flips)
 
 
@@ -59,7 +60,7 @@ def _values(step: Step) -> tuple[list[Value], list[Value]]:
 def _doubt(step: Step) -> float:
     """How far the oracle's value for a sampler's unexposed image may be from the provider's."""
     slot = step.inputs[0]
-    if step.node.op_type not in SAMPLERS or slot is None or slot.source is None:
+    if not op_of(step.node).has(Trait.SAMPLES) or slot is None or slot.source is None:
         return 0.0
     bound = slot_estimate(slot, step.device).bound()
     return float(bound.max()) if bound.numel() else 0.0

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxval.detections import Outcome, Reader
-from onnxval.judge.difference import measure
 from onnxval.judge.twins import size_of
 from onnxval.load.model import Value
+from onnxval.numerics.difference import measure
 from onnxval.providers.base import Arrays
 from onnxval.report import Difference
 

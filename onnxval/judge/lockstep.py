@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnxval.judge.difference import is_float, measure
 from onnxval.judge.pairing import Pairing
 from onnxval.judge.trace import Step
 from onnxval.judge.twins import dequantized, size_of
+from onnxval.numerics.difference import is_float, measure
 from onnxval.report import Difference
 
 # Two tensors that share only a name are taken for the same one if they point the same way.

@@ -8,14 +8,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxval.arithmetic import Arithmetic
 from onnxval.errors import ProviderError
 from onnxval.interpreter.replay import replay
-from onnxval.interpreter.tensors import to_numpy, to_torch
-from onnxval.judge import oracle
-from onnxval.judge.oracle import Arithmetic, Estimate, Unsupported
-from onnxval.judge.oracle.estimates import HALF_TYPES
 from onnxval.judge.trace import Slot, Step, Subject
 from onnxval.load.model import Value, subgraphs
+from onnxval.numerics.convert import to_numpy, to_torch
+from onnxval.ops import Unsupported, is_random, oracle
+from onnxval.ops.oracle import HALF_TYPES, Estimate
 from onnxval.report import OwnError
 
 PLAIN = Arithmetic()
@@ -129,10 +129,13 @@ def _estimate(step: Step, arithmetic: Arithmetic) -> list[Estimate]:
     try:
         if subgraphs(step.node):
             raise Unsupported(f"{step.node.op_type} lies inside a fused region")
-        estimates = oracle.estimate(step.node, inputs, arithmetic)
+        try:
+            estimates = oracle.estimate(step.node, inputs, arithmetic)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise Unsupported(f"{step.node.op_type} cannot be computed on these inputs: {error}") from error
     except Unsupported as unsupported:
         given = [slot_estimate(slot, step.device, arithmetic) for slot in step.slots.values()]
-        if oracle.is_random(step.node) or not all(estimate.is_exact for estimate in given):
+        if is_random(step.node) or not all(estimate.is_exact for estimate in given):
             raise
         step.replayed = True
         return oracle.replayed(_replay(step, unsupported), arithmetic, step.device)

@@ -11,9 +11,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxval.interpreter.tensors import stored_array, to_torch
-from onnxval.judge.oracle import Arithmetic, Estimate, is_random
+from onnxval.arithmetic import Arithmetic
 from onnxval.load.model import Model, Value, output_names, reads
+from onnxval.numerics.convert import stored_array, to_torch
+from onnxval.ops import is_random
+from onnxval.ops.oracle import Estimate
 from onnxval.providers import Provider, ProviderSpec, Session, Tap
 from onnxval.providers.base import Arrays
 

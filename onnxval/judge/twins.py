@@ -9,14 +9,14 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxval.judge.difference import is_float, measure, same_bits
 from onnxval.judge.findings import Fault
-from onnxval.judge.oracle import Unsupported
-from onnxval.judge.oracle.estimates import HALF_TYPES
 from onnxval.judge.own_error import estimates_of, is_quantized, slot_estimate
 from onnxval.judge.trace import CANDIDATE, Slot, Step
 from onnxval.load.lineage import upstream
 from onnxval.load.model import subgraphs
+from onnxval.numerics.difference import is_float, measure, same_bits
+from onnxval.ops import Unsupported
+from onnxval.ops.oracle import HALF_TYPES
 from onnxval.report import Difference
 
 # Exporters fold constants in different orders. This is far above that, and far below a gain of 1.0001.

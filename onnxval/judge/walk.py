@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from onnxval.errors import ProviderError
-from onnxval.judge import bodies, following, oracle
-from onnxval.judge.difference import heat_map, is_float
+from onnxval.judge import bodies, following
 from onnxval.judge.findings import Fault, Findings, describe_wrong
 from onnxval.judge.lockstep import accumulated_error, lockstep
 from onnxval.judge.own_error import PRODUCTS, Judgement, estimates_of, is_quantized, judge, main_node
@@ -20,6 +19,8 @@ from onnxval.judge.pairing import Pairing, pair_by_name, pair_twins
 from onnxval.judge.statuses import NodeFacts, settle_statuses
 from onnxval.judge.trace import REFERENCE, Step, Subject, Trace
 from onnxval.judge.twins import TwinChanges, size_of
+from onnxval.numerics.difference import heat_map, is_float
+from onnxval.ops import Unsupported, is_random
 from onnxval.report import NodeReport
 
 # Two providers that are this many times closer to each other than to the oracle have not diverged.
@@ -134,7 +135,7 @@ class _Walk:
                 self._draw_difference(step, other)
                 if self._settings.first_only:
                     self._first_change = self._first_change or (name, step.index)
-        if oracle.is_random(step.node):
+        if is_random(step.node):
             self._found.random.append(name)
         for each, subject in sides if self._settings.find_non_finite else ():
             self._note_non_finite(each, subject)
@@ -250,7 +251,7 @@ class _Walk:
             try:
                 ours = bodies.unroll(step, self._candidate, sessions)
                 theirs = bodies.unroll(other, self._reference, sessions) if other and self._reference else None
-            except (ProviderError, oracle.Unsupported) as error:
+            except (ProviderError, Unsupported) as error:
                 facts.unjudged = f"its subgraphs could not be run on their own: {error}"
                 self._found.not_inspected.append(f"{name}: {facts.unjudged}")
                 return

@@ -45,7 +45,7 @@ class Consumer:
 
     def effect(self, path: Path, expected: np.ndarray, actual: np.ndarray) -> Effect:
         """Both tensors are height × width × 3."""
-        from onnxval.judge.difference import measure  # imports torch
+        from onnxval.numerics.difference import measure  # imports torch
 
         inputs = ImageInputs(self._model, {}, dataclasses.replace(self.recipe, size=expected.shape[:2])).read(path)
         reference_inputs = _with_image(inputs, expected)

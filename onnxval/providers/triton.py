@@ -12,10 +12,10 @@ import torch
 
 from onnxval.errors import InputError, ProviderError
 from onnxval.interpreter.run import FALLBACK, Interpreter
-from onnxval.interpreter.table import OPERATORS, Table
-from onnxval.interpreter.tensors import stored_array, to_numpy
 from onnxval.interpreter.user_kernels import load_kernels, table_of
 from onnxval.load.model import Model, Value, output_names
+from onnxval.numerics.convert import stored_array, to_numpy
+from onnxval.ops import OPERATORS, Table, triton_operators
 from onnxval.providers.base import Arrays, Provider, ProviderSettings, Session, Tap
 from onnxval.providers.spec import ProviderSpec
 
@@ -34,10 +34,9 @@ class TritonProvider(Provider):
             os.environ["TRITON_INTERPRET"] = "1"
         self._compiled = os.environ.get("TRITON_INTERPRET") != "1"
         try:
-            from onnxval.interpreter.triton_table import triton_operators
+            triton_operators(all_kernels=True)
         except ImportError as error:
             raise ProviderError(f"Triton cannot be imported ({error}): reinstall it", "unavailable") from error
-        self._operators = triton_operators
         kernels = settings.kernels
         self._user = table_of(kernels) if isinstance(kernels, Mapping) else load_kernels(kernels) if kernels else None
 
@@ -52,7 +51,7 @@ class TritonProvider(Provider):
     def load(self, model: Model, spec: ProviderSpec | None = None) -> Session:
         spec = spec or self.spec
         all_kernels = self._compiled or spec.options.get("kernels") == "all"
-        layers = [("triton", self._operators(all_kernels)), ("torch", OPERATORS)]
+        layers = [("triton", triton_operators(all_kernels)), ("torch", OPERATORS)]
         if self._user is not None:
             layers.insert(0, (USER, self._user))
         interpreter = Interpreter(model, "cuda" if self._compiled else "cpu", layers)

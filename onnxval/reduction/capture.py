@@ -10,13 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxval.errors import ProviderError
-from onnxval.interpreter.table import Unsupported
-from onnxval.interpreter.tensors import to_numpy
 from onnxval.judge import bodies
 from onnxval.judge.own_error import slot_value
 from onnxval.judge.trace import Subject, Trace
 from onnxval.judge.walk import WalkSettings, walk
 from onnxval.load.model import Value
+from onnxval.numerics.convert import to_numpy
+from onnxval.ops import Unsupported
 from onnxval.reduction.target import Target
 
 # Where the oracle cannot say which iterations of a loop diverge, this many are tried.

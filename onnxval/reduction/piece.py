@@ -12,10 +12,10 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from onnxval.interpreter.table import Unsupported, evaluate
-from onnxval.interpreter.tensors import to_numpy, to_torch
 from onnxval.judge.pairing import constant_values
 from onnxval.load.model import Model, Value, reads, subgraphs
+from onnxval.numerics.convert import to_numpy, to_torch
+from onnxval.ops import Unsupported, evaluate
 from onnxval.providers.windows import describe
 
 

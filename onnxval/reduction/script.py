@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxval.interpreter.table import attributes
-from onnxval.judge.difference import measure
 from onnxval.load.model import Value, load_model
+from onnxval.numerics.difference import measure
+from onnxval.ops import attributes
 from onnxval.providers.base import Kernels
 from onnxval.providers.spec import ProviderSpec, execution_provider
 from onnxval.reduction.piece import Piece, Specimen

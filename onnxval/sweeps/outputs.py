@@ -13,12 +13,12 @@ import torch
 from onnxval.comparison.crew import Crew
 from onnxval.comparison.runners import Runner
 from onnxval.errors import InputError
-from onnxval.interpreter.table import Unsupported, evaluate
-from onnxval.interpreter.tensors import stored_array, to_numpy, to_torch
-from onnxval.judge.difference import describe_mismatch, is_float, measure, same_bits
 from onnxval.judge.gate import all_nan
 from onnxval.load.model import Model, Value
 from onnxval.load.samples import Sample
+from onnxval.numerics.convert import stored_array, to_numpy, to_torch
+from onnxval.numerics.difference import describe_mismatch, is_float, measure, same_bits
+from onnxval.ops import Unsupported, evaluate
 from onnxval.providers import open_provider
 from onnxval.providers.base import Arrays, Kernels
 from onnxval.sweeps.policies import CrossCheck, Levels, Mismatch, Tolerance

@@ -6,12 +6,12 @@ from conformance.exceptions import IN_ANY_TYPE, IN_FLOAT64, LIKE_ORT
 from conformance.harness import load_cases, run_case
 from conformance.widened import float64_table
 
-from onnxval.interpreter.table import OPERATORS
+from onnxval.ops import OPERATORS
 
 DOCS = Path(__file__).parents[2] / "docs" / "operators.md"
 TABLES = {"own types": lambda: OPERATORS, "float64": float64_table}
 EXCEPTIONS = {"own types": IN_ANY_TYPE, "float64": IN_ANY_TYPE | IN_FLOAT64}
-# onnx 1.23 has no case for these; tests/interpreter compares them with ONNX Runtime.
+# onnx 1.23 has no case for these; tests/ops/semantics compares them with ONNX Runtime.
 WITHOUT_CASES = {"ConcatFromSequence", "GlobalLpPool", "Optional", "SequenceAt", "SequenceConstruct", "SequenceErase"}
 
 
@@ -25,7 +25,7 @@ def test_only_the_listed_cases_fail(pytestconfig, arithmetic, device):
 
     passed = [cases[name] for name, outcome in results.items() if outcome.status == "passed"]
     tried = {op_type for case in passed for op_type in case.op_types}
-    defined = {entry.op_type for entry in OPERATORS if not entry.domain and onnx.defs.has(entry.op_type)}
+    defined = {op.op_type for op in OPERATORS if op.semantics and not op.domain and onnx.defs.has(op.op_type)}
     assert defined - tried <= WITHOUT_CASES
     assert len(passed) >= 1460
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from onnxval.interpreter.table import OPERATORS, Table
+from onnxval.ops import OPERATORS, Table
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _SET_THEIR_OWN_TYPE = {"Cast", "ConstantOfShape", "EyeLike"}
@@ -40,7 +40,4 @@ def _in_float64(entry):
 
 def float64_table():
     """Results are rounded to the model's types between nodes."""
-    table = Table()
-    for entry in OPERATORS:
-        table.add(replace(entry, types=_in_float64(entry)))
-    return table
+    return Table(replace(op, types=_in_float64(op)) for op in OPERATORS)

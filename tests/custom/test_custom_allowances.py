@@ -3,8 +3,8 @@ import pytest
 from expansions import expand, homographies, noise
 
 from graphs import normal
-from onnxval.judge import oracle
 from onnxval.load.model import load_model
+from onnxval.ops import oracle
 from onnxval_models.functions import BORDERS, INTERPOLATIONS, call_model
 
 STATISTICS = {"x": normal(2, 3, 50) + 1000, "mean": normal(2, 3) + 1000, "variance": normal(2, 3, seed=2) ** 2}

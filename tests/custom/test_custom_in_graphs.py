@@ -6,9 +6,8 @@ from expansions import expand, homographies, noise
 import onnxval
 from graphs import normal, parse
 from onnxval.interpreter.run import Interpreter
-from onnxval.interpreter.table import OPERATORS
-from onnxval.interpreter.triton_table import triton_operators
 from onnxval.load.model import load_model
+from onnxval.ops import OPERATORS, triton_operators
 from onnxval_models.functions import attach_functions, call_model, call_nodes
 from onnxval_ops.warp_perspective import warp_perspective
 

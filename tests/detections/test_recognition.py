@@ -6,6 +6,7 @@ from graphs import normal, parse
 from onnxval.detections import choose_reader, locate
 from onnxval.errors import InputError
 from onnxval.load.model import load_model
+from onnxval.ops.flips import Observed
 
 f32 = np.float32
 BOXES = np.array([[10, 20, 110, 140], [200, 50, 300, 250], [400, 300, 440, 350]], f32)
@@ -199,10 +200,10 @@ def test_each_changed_detection_is_traced_to_its_own_flip(text):
     (model, reference), (_, candidate) = (run(text, inputs) for inputs in feeds)
     outcome = choose_reader(model, feeds[0], reference).compare(feeds[0], reference, candidate)
     node = next(node for node in model.graph if node.op_type == "NonMaxSuppression")
-    sides = [[[x["b"], x["s"], [10], f32(0.5), f32(0.25)], [run(INDICES, x)[1]["keep"]]] for x in feeds]
+    sides = [Observed([x["b"], x["s"], [10], f32(0.5), f32(0.25)], [run(INDICES, x)[1]["keep"]]) for x in feeds]
     dropped, added = outcome.report.changes
     for change in dropped, added:
-        outcome.attach(change, locate(change, node, *sides[0], *sides[1]))
+        outcome.attach(change, locate(change, node, *sides))
     assert dropped.description.endswith(": score 0.2501 on reference, 0.2498 on candidate, cut 0.25")
     assert added.description.endswith(": score 0.2499 on reference, 0.2502 on candidate, cut 0.25")
 
@@ -215,7 +216,7 @@ def test_a_detection_is_traced_by_its_score(compared, node, operand, kind):
     sides = []
     for scores in SCORES, f32([0.9, 0.6, 0.75]):
         model, outputs = run(text, {"s": scores, "t": np.array(operand)})
-        sides += [[scores, operand], list(outputs.values())]
+        sides.append(Observed([scores, operand], list(outputs.values())))
     lost_first, lost_second = compared({"y": ROWS}, {"y": ROWS[2:]}).report.changes
     assert locate(lost_first, model.graph[0], *sides) is None
     flip = locate(lost_second, model.graph[0], *sides)

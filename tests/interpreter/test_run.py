@@ -8,15 +8,15 @@ import onnx
 import onnxruntime as ort
 import pytest
 import torch
-from interpreter.nodes import i64, make_node
+from ops.semantics.nodes import i64, make_node
 
 from graphs import normal, parse
 from onnxval.errors import InputError, ProviderError
 from onnxval.interpreter.replay import replay
 from onnxval.interpreter.run import Interpreter
-from onnxval.interpreter.table import OPERATORS, Table, Unsupported
-from onnxval.interpreter.tensors import to_numpy, to_torch
 from onnxval.load.model import load_model
+from onnxval.numerics.convert import to_numpy, to_torch
+from onnxval.ops import OPERATORS, Op, Table, Unsupported
 
 
 def run_like_ort(proto, device, **inputs):
@@ -28,16 +28,15 @@ def run_like_ort(proto, device, **inputs):
 
 
 def test_layers_are_tried_in_order_and_ort_comes_last(device):
-    vectors = Table()
-
-    @vectors.operator("Neg")
     def negate_vectors(x):
         if x.ndim != 1:
             raise Unsupported("not a vector")
         return -x
 
     proto = parse("(float[2,3] x) => (float[N] y) { a = Neg(x) b = Unique(a) y = Neg(b) }")
-    interpreter = Interpreter(load_model(proto), device, [("mine", vectors), ("torch", OPERATORS)])
+    interpreter = Interpreter(
+        load_model(proto), device, [("mine", Table([Op("Neg", negate_vectors)])), ("torch", OPERATORS)]
+    )
     x = normal(2, 3)
     np.testing.assert_array_equal(interpreter.run({"x": x})["y"], -np.unique(-x))
     assert interpreter.ran_on == {"Neg_0": "torch", "Unique_1": "cpu", "Neg_2": "mine"}
@@ -184,8 +183,8 @@ def test_tf32_stays_off_whatever_the_process_chose(monkeypatch):
 
 
 def test_an_operator_redefined_after_the_tables_newest_opset_is_refused():
-    table = Table(newest=13)
-    for op_type in ("Relu", "Neg"):
-        table.operator(op_type)(lambda x: x)
+    table = Table([Op("Relu", lambda x: x), Op("Neg", lambda x: x)], newest=13)
     relu, neg = load_model(parse("(float[2] x) => (float[2] y) { a = Relu(x)  y = Neg(a) }", opset=14)).graph
-    assert table.find(relu) is None and table.find(neg) is not None
+    assert table.evaluate(neg, [torch.ones(2)])[0].tolist() == [1, 1]
+    with pytest.raises(Unsupported, match="Relu at opset 14"):
+        table.evaluate(relu, [torch.ones(2)])

@@ -4,9 +4,9 @@ import pytest
 from graphs import normal, parse
 from onnxval.errors import InputError, ProviderError
 from onnxval.interpreter.run import Interpreter
-from onnxval.interpreter.table import OPERATORS
 from onnxval.interpreter.user_kernels import kernel, load_kernels, table_of
 from onnxval.load.model import load_model
+from onnxval.ops import OPERATORS
 
 X = normal(2, 3)
 HEADER = "from onnxval.interpreter.user_kernels import kernel\n"

@@ -7,8 +7,8 @@ import pytest
 from random_graphs import RandomGraph
 
 import onnxval
-from onnxval.interpreter.table import Unsupported, evaluate
 from onnxval.load.model import load_model
+from onnxval.ops import Unsupported, evaluate
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("ONNXVAL_SEEDS", 12))))
 # After these, a gain of 1.001 is far outside the allowance whatever the data.

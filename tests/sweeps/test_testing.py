@@ -5,7 +5,7 @@ from sweeps.flawed_kernels import instance_norm, instance_norm_infer
 
 from graphs import normal, parse
 from onnxval.errors import InputError
-from onnxval.interpreter.table import Unsupported
+from onnxval.ops import Unsupported
 from onnxval.testing import UnsupportedCase, assert_agree, cases
 from onnxval_ops.roi_align import roi_align
 

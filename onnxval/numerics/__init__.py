@@ -1,0 +1,1 @@
+"""Numbers and tensors, below every operator: conversions, differences, margins and boxes."""

@@ -1,0 +1,105 @@
+"""Holding a provider's output against an estimate."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from onnxval.numerics.difference import Tally, as_numbers, chunks, is_float, measure, same_bits, working_type
+from onnxval.ops.core.estimates import HALF_TYPES, Estimate
+from onnxval.report import Difference, OwnError
+
+# GPUs flush subnormal terms to zero, so errors this small never count.
+_NEGLIGIBLE = {torch.float32: 2.0**-100, torch.float64: 2.0**-1000}
+# As relative L2: what float32 usually stays under, and what lies far above that yet far below one rounding to a half.
+_USUAL_FLOAT32 = 2.0**-20
+_BEYOND_FLOAT32 = 2.0**-17
+OTHER_SIDE = "on the other side of a rounding tie or a boundary"
+
+
+def check_output(name: str, estimate: Estimate, observed: Any, provider: str) -> OwnError:
+    held = estimate.held
+    if estimate.spread is None and same_bits(held, observed):
+        return OwnError(provider, Difference(name, math.prod(getattr(held, "shape", ()))))
+    if estimate.is_exact and not is_float(held):
+        return _check_equal(measure(name, held, observed), provider)
+    if not _can_subtract(held, observed):
+        return _check_equal(measure(name, held, observed), provider)
+    error = _check_within(name, estimate, observed, provider)
+    if not error.outside:
+        if error.allowance_used * estimate.widening > 1 and error.difference.relative_l2 > _USUAL_FLOAT32:
+            error.precision = estimate.precision
+        if estimate.dtype in HALF_TYPES and error.difference.relative_l2 > _BEYOND_FLOAT32:
+            error.precision = "low-precision"
+    return error
+
+
+def _can_subtract(held: Any, observed: Any) -> bool:
+    same_kind = is_float(observed) if is_float(held) else held.dtype == getattr(observed, "dtype", None)
+    return same_kind and tuple(held.shape) == tuple(observed.shape)
+
+
+def _check_equal(difference: Difference, provider: str) -> OwnError:
+    wrong = difference.mismatch or difference.max_abs or difference.nan_mismatches or difference.inf_mismatches
+    if not wrong:
+        return OwnError(provider, difference)
+    return OwnError(provider, difference, allowance_used=math.inf, outside=difference.differing)
+
+
+def _check_within(name: str, estimate: Estimate, observed: Any, provider: str) -> OwnError:
+    expected, actual = as_numbers(estimate.held), as_numbers(observed)
+    dtype = working_type(expected, actual)
+    unit_type = HALF_TYPES.get(estimate.dtype, observed.dtype) if is_float(observed) else None
+    tally = Tally(name, expected.numel(), unit_type)
+    result = OwnError(provider, tally.difference)
+    extras = [part.to(expected.device) for part in (estimate.spread, estimate.ties) if part is not None]
+    worst, crossed = None, 0
+    for start, (left, right, *extra) in chunks(expected, actual, *extras):
+        left, right = left.to(dtype), right.to(dtype)
+        allowance = left.abs().mul_(estimate.relative).add_(estimate.floor + _NEGLIGIBLE[dtype])
+        spread = extra[0] if extra else None
+        if spread is not None:
+            allowance += spread
+        shares = tally.add(start, left, right) / allowance
+        if tally.last_had_non_finite or not math.isfinite(float(allowance.max())):
+            shares = _shares_with_non_finite(estimate, left, right, spread, allowance, shares)
+        if estimate.ties is not None:
+            across = extra[1] & (shares > 0.01) & (shares <= 1)
+            crossed += int(across.sum())
+            shares.masked_fill_(across, 0)
+        used = float(shares.max())
+        if used > 1:
+            result.outside += int((shares > 1).sum())
+        if used > result.allowance_used:
+            result.allowance_used, worst = used, (start, shares, allowance)
+    position = tally.worst_position if worst is None else worst[0] + int(worst[1].argmax())
+    if worst is not None and position is not None:
+        result.allowance = float(worst[2][position - worst[0]])
+        if result.allowance <= _NEGLIGIBLE[dtype]:
+            result.allowance, result.allowance_used = 0.0, math.inf if result.outside else 0.0
+    if crossed and not result.outside:
+        result.note = f"{crossed} {'element lies' if crossed == 1 else 'elements lie'} {OTHER_SIDE}"
+    tally.finish(expected, actual, position)
+    return result
+
+
+def _shares_with_non_finite(
+    estimate: Estimate,
+    expected: torch.Tensor,
+    actual: torch.Tensor,
+    spread: torch.Tensor | None,
+    allowance: torch.Tensor,
+    shares: torch.Tensor,
+) -> torch.Tensor:
+    """NaN and infinity are right where the oracle has them too, or where overflow is the correct rounding."""
+    finite = expected.isfinite()
+    right = (expected == actual) | (expected.isnan() & (actual.isnan() | estimate.nan_is_open))
+    if spread is not None:
+        right |= ~spread.isfinite() & (finite | ~actual.isfinite())
+    if is_float(estimate.held):
+        limits = torch.finfo(HALF_TYPES.get(estimate.dtype, estimate.held.dtype))
+        reach = expected.double() * actual.sign() + allowance
+        right |= finite & actual.isinf() & (reach > limits.max)
+    return shares.where(finite & actual.isfinite(), torch.inf).masked_fill_(right, 0)

@@ -1,0 +1,212 @@
+"""NonMaxSuppression, on the host, in ONNX Runtime's order of operations and in the type of the boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from onnxval.numerics.boxes import Neighbours, from_centres, iou, sorted_corners, suppress
+from onnxval.numerics.convert import Device, to_numpy
+from onnxval.numerics.margins import MAX_FLIPS, Array, Site, counted, widen
+from onnxval.numerics.selection import Cause, Selection, SelectionPair
+from onnxval.ops.core.allowances import nan_input
+from onnxval.ops.core.call import Call
+from onnxval.ops.core.choices import OTHER_CHOICE
+from onnxval.ops.core.cutting import Axes
+from onnxval.ops.core.decision import Decision, Observed, is_score_of
+from onnxval.ops.core.element_types import covering, require
+from onnxval.ops.core.estimates import UNIT, Estimate
+from onnxval.ops.core.record import Op, Triton
+from onnxval.report import Detection, Flip
+
+_IOU_ROUNDING = 16 * UNIT
+# Tracing one box takes a pass over all that were kept, and a two-stage detector keeps tens of thousands.
+_MOST_TRACED = 200
+_SAME_BOX_IOU = 0.98
+
+
+def _corners(boxes: Array, center_point_box: int) -> Array:
+    return from_centres(boxes) if center_point_box else sorted_corners(boxes)
+
+
+def non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_boxes_per_class: Tensor | None = None,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
+    *,
+    center_point_box: int = 0,
+    device: Device = "cpu",
+) -> Tensor:
+    require(center_point_box in (0, 1), f"center_point_box={center_point_box}")
+    if boxes.ndim != 3 or scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
+        raise ValueError(f"boxes of shape {list(boxes.shape)} do not fit scores of shape {list(scores.shape)}")
+    most = 0 if max_output_boxes_per_class is None else int(max_output_boxes_per_class)
+    overlap = 0.0 if iou_threshold is None else float(iou_threshold)
+    cut = None if score_threshold is None else float(score_threshold)
+    rows = [
+        (image, label, index)
+        for image, image_boxes in enumerate(_corners(to_numpy(boxes), center_point_box))
+        for label, class_scores in enumerate(to_numpy(scores[image]))
+        for index in suppress(image_boxes, class_scores, _candidates(class_scores, cut), overlap, most).tolist()
+    ]
+    return torch.tensor(rows, dtype=torch.int64, device=device).reshape(len(rows), 3)
+
+
+def _candidates(scores: Array, cut: float | None) -> Array:
+    return np.arange(len(scores)) if cut is None else np.flatnonzero(scores > cut)
+
+
+def _allowance(call: Call) -> Estimate:
+    return call.unrounded(call.run(call.helds)[0])
+
+
+def _chosen_boxes(call: Call, estimates: Sequence[Estimate], observed: Sequence[Any]) -> list[Estimate]:
+    expected, rows = estimates[0].held, observed[0]
+    if rows is None or rows.dtype != torch.int64 or rows.shape[1:] != (3,) or torch.equal(rows, expected):
+        return list(estimates)
+    is_valid = _is_valid_suppression(call, to_numpy(rows))
+    return [Estimate(rows, ir.DataType.INT64, note=OTHER_CHOICE)] if is_valid else list(estimates)
+
+
+def _is_valid_suppression(call: Call, rows: Array) -> bool:
+    boxes = _corners(to_numpy(call[0].held), call.attributes.get("center_point_box", 0)).astype(np.float64)
+    scores, score_slack = to_numpy(call[1].value), to_numpy(call[1].bound())
+    most, overlap, cut = (
+        default if (item := call.optional(position)) is None else float(item.held)
+        for position, default in ((2, 0.0), (3, 0.0), (4, -np.inf))
+    )
+    groups = rows[:, 0] * scores.shape[1] + rows[:, 1]
+    if (rows < 0).any() or (rows >= scores.shape).any() or (np.diff(groups) < 0).any():
+        return False
+    with np.errstate(all="ignore"):
+        sides = (boxes[..., 2:] - boxes[..., :2]).min(-1)
+        iou_slack = np.nan_to_num(8 * to_numpy(call[0].bound()).max(-1) / sides)
+        return all(
+            np.isnan(scores[image, label]).any()
+            or _is_valid_class(
+                rows[groups == image * scores.shape[1] + label, 2],
+                (boxes[image], iou_slack[image]),
+                (scores[image, label] - score_slack[image, label], scores[image, label] + score_slack[image, label]),
+                (int(most), overlap, cut),
+            )
+            for image, label in np.ndindex(scores.shape[:2])
+        )
+
+
+def _is_valid_class(
+    kept: Array, boxes: tuple[Array, Array], scores: tuple[Array, Array], limits: tuple[int, float, float]
+) -> bool:
+    """Replay the provider's choices: none may be surely suppressed, or pass over a box that surely outranks it."""
+    (places, slack), (low, high), (most, overlap, cut) = boxes, scores, limits
+    possible, sure = high > cut if np.isfinite(cut) else np.ones(len(high), bool), low > cut
+    if len(kept) > max(most, 0):
+        return False
+    neighbours, rivals = Neighbours(places), np.argsort(low).tolist()
+    for index in kept:
+        while rivals and not sure[rivals[-1]]:
+            rivals.pop()
+        if not possible[index] or (rivals and low[rivals[-1]] > high[index]):
+            return False
+        near = neighbours.of(index)
+        near = near[possible[near]]
+        overlaps = iou(places[index], places[near])
+        tolerance = slack[near] + slack[index] + _IOU_ROUNDING * overlaps * (overlaps != overlap)
+        possible[near] &= ~(overlaps - tolerance > overlap)
+        sure[near] &= ~(overlaps + tolerance > overlap)
+        possible[index] = sure[index] = False
+    return len(kept) >= most or not sure.any()
+
+
+def _flips(node: ir.Node, reference: Observed, candidate: Observed) -> list[Flip]:
+    if np.array_equal(reference.outputs[0], candidate.outputs[0]):
+        return []
+    roots: list[tuple[SelectionPair, Cause]] = []
+    swaps: list[tuple[SelectionPair, Cause]] = []
+    for pair in selection_pairs(node, reference, candidate):
+        causes = filter(None, map(pair.root_cause, pair.disputed()[:_MOST_TRACED].tolist()))
+        distinct = {cause.key: cause for cause in causes}
+        roots += [(pair, cause) for cause in distinct.values()]
+        if swap := pair.first_swap():
+            swaps.append((pair, swap))
+    found = roots or swaps
+    return counted([pair.flip(cause) for pair, cause in found[:MAX_FLIPS]], len(found))
+
+
+def _near_flips(node: ir.Node, reference: Observed, candidate: Observed) -> list[Flip]:
+    found = [(pair, cause) for pair in selection_pairs(node, reference, candidate) for cause in pair.near_causes()]
+    return counted([pair.flip(cause, near=True) for pair, cause in found[:MAX_FLIPS]], len(found))
+
+
+def selection_pairs(node: ir.Node, reference: Observed, candidate: Observed) -> Iterator[SelectionPair]:
+    """One for each image and class."""
+    site = Site.of(node, reference.inputs[1], candidate.inputs[1])
+    for image in range(reference.inputs[1].shape[0]):
+        selections = zip(_selections(node, reference, image), _selections(node, candidate, image), strict=True)
+        for label, both in enumerate(selections):
+            yield SelectionPair(site, *both, prefix=(image, label))
+
+
+def _selections(node: ir.Node, side: Observed, image: int) -> Iterator[Selection]:
+    boxes = _corners(widen(side.inputs[0][image]), node.attributes.get_int("center_point_box", 0))
+    selected = side.outputs[0][side.outputs[0][:, 0] == image]
+    for label, scores in enumerate(widen(side.inputs[1][image])):
+        kept = selected[selected[:, 1] == label, 2]
+        yield Selection(boxes, scores, kept, side.scalar(4), side.scalar(3) or 0.0, int(side.scalar(2) or 0))
+
+
+def _locate(detection: Detection, keeper: int, node: ir.Node, reference: Observed, candidate: Observed) -> Flip | None:
+    best: tuple[tuple[float, ...], SelectionPair, int] | None = None
+    for pair in selection_pairs(node, reference, candidate):
+        selection = (pair.reference, pair.candidate)[keeper]
+        disputed = pair.disputed()
+        image, label = pair.prefix
+        for index in disputed[selection.is_kept[disputed]].tolist():
+            likeness = _likeness(detection, selection, index)
+            rank = likeness, float(image == detection.image), float(label == detection.label)
+            if likeness and (best is None or rank > best[0]):
+                best = rank, pair, index
+    if best is None:
+        return None
+    _, pair, index = best
+    if detection.box is None:
+        selection = (pair.reference, pair.candidate)[keeper]
+        # Corners are given with y first, and centres with x first.
+        order = [0, 1, 2, 3] if node.attributes.get_int("center_point_box", 0) else [1, 0, 3, 2]
+        detection.box = tuple(sorted_corners(selection.boxes[index][order]).tolist())
+        detection.score = float(selection.scores[index])
+    cause = pair.root_cause(index)
+    return pair.flip(cause) if cause else None
+
+
+def _likeness(detection: Detection, selection: Selection, index: int) -> float:
+    """Zero if the box is another. A graph may rescale a box or rescore it after suppression, but seldom both."""
+    overlap = 0.0
+    if detection.box is not None:
+        box = np.array(detection.box)
+        overlap = float(iou(selection.boxes[index], np.stack([box, box[[1, 0, 3, 2]]])).max())
+    same_score = bool(is_score_of(detection, selection.scores[index]))
+    same_anchor = detection.anchor == index
+    return overlap + same_score + same_anchor if same_score or same_anchor or overlap >= _SAME_BOX_IOU else 0.0
+
+
+OPS = [
+    Op(
+        "NonMaxSuppression",
+        non_max_suppression,
+        since=10,
+        host=(0, 1, 2, 3, 4),
+        allowance=_allowance,
+        choice=_chosen_boxes,
+        undefined=nan_input,
+        decision=Decision(_flips, _near_flips, selects_rows=True, locate=_locate),
+        triton=Triton("nms.non_max_suppression", host=(2, 3, 4), types=covering(torch.float32), always=True),
+        axes=Axes("nb-,ncb>--"),
+    ),
+]
