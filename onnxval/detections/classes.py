@@ -23,13 +23,13 @@ class TopOne:
         first, second = (np.asarray(side.get(self.output)) for side in (reference_outputs, candidate_outputs))
         if not is_number(first) or not is_number(second) or first.shape != second.shape or not _has_classes(first):
             return outcome
-        site = Site("top-1", "", coarsest(first, second))
+        site = Site("top-1", "", coarsest(first, second), first)
         tables = [widen(side).reshape(len(side) if side.ndim > 1 else 1, -1) for side in (first, second)]
         with np.errstate(all="ignore"):
             for image, scores in enumerate(zip(*tables, strict=True)):
                 _compare_row(outcome, site, image, *scores)
-        outcome.flips = counted(outcome.flips, len(outcome.flips))
-        outcome.near_flips = counted(outcome.near_flips, len(outcome.near_flips))
+        outcome.flips = counted(outcome.flips)
+        outcome.near_flips = counted([flip for flip in outcome.near_flips if flip.close])
         return outcome
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from onnxval.detections import wording
 from onnxval.detections.evidence import Evidence
 from onnxval.detections.outcome import Outcome, Values
-from onnxval.numerics.margins import Array, Site, coarsest, counted, element_at, is_float, noise_near, widen
+from onnxval.numerics.margins import Array, Site, coarsest, counted, element_at, is_float, noise_near, smallest, widen
 from onnxval.report import Change, ChangeKind, Detection, DetectionReport, Flip
 
 _DEFAULT_THRESHOLD = 0.5
@@ -52,7 +52,7 @@ class PixelMap:
             report.changes = self._changes("dropped", lost, maps) + self._changes("added", gained, maps)
             flips = [change.decision for change in report.changes if change.decision]
         else:
-            flips = [flip for at in np.flatnonzero(lost | gained)[:1] if (flip := self._flip(maps, at))]
+            flips = self._example(maps, np.flatnonzero(lost | gained))
         outcome.flips = counted(flips, changed)
         if self.threshold is not None and not changed:
             outcome.near_flips = self._near_flips(maps, self.threshold)
@@ -61,26 +61,27 @@ class PixelMap:
     def _changes(self, kind: ChangeKind, pixels: Array, maps: tuple[Array, Array]) -> list[Change]:
         changes = []
         for extent in _extents(pixels):
-            assert extent.anchor is not None
-            count = int(np.count_nonzero(_images(pixels)[extent.image]))
+            planes = _images(pixels)[extent.image]
+            positions = np.flatnonzero(planes) + extent.image * planes.size
+            count = len(positions)
             side = "reference" if kind == "dropped" else "candidate"
             change = Change(kind, *((extent, None) if kind == "dropped" else (None, extent)))
             change.description = f"{count} pixel{'s' * (count != 1)} in {wording.place(extent)} marked on {side} only"
-            change.decision = self._flip(maps, extent.anchor)
+            change.decision = next(iter(self._example(maps, positions)), None)
             if change.decision:
                 change.decision.changed_results = True
                 change.description += f"; {change.decision.description}"
             changes.append(change)
         return changes
 
-    def _flip(self, maps: tuple[Array, Array], position: int, near: bool = False) -> Flip | None:
-        element = element_at(position, maps[0].shape)
-        values = float(maps[0][element]), float(maps[1][element])
-        if self.threshold is None or not np.isfinite(values).all():
-            return None
-        site = Site("threshold", "", coarsest(*maps))
-        subject = f"pixel {list(element)} is"
-        return site.crossing("score", element, subject, values, self.threshold, noun="threshold", near=near)
+    def _example(self, maps: tuple[Array, Array], positions: Array) -> list[Flip]:
+        """The flip of one of these pixels: the first that is no close call, or else the first."""
+        first, second = (widen(side.flat[positions]) for side in maps)
+        finite = np.isfinite(first) & np.isfinite(second)
+        if self.threshold is None or not finite.any():
+            return []
+        close = _site(maps).are_close(first[finite], second[finite], self.threshold)
+        return [_flip(maps, positions[finite][close.argmin()], self.threshold)]
 
     def _near_flips(self, maps: tuple[Array, Array], threshold: float) -> list[Flip]:
         first, second = (widen(side).ravel() for side in maps)
@@ -88,9 +89,19 @@ class PixelMap:
             return []
         with np.errstate(all="ignore"):
             margins = np.minimum(np.abs(first - threshold), np.abs(second - threshold))
-            close = np.flatnonzero(margins < noise_near(first, second, threshold))
-        flip = self._flip(maps, close[margins[close].argmin()], near=True) if len(close) else None
-        return counted([flip], len(close)) if flip else []
+            near = np.flatnonzero(margins < noise_near(first, second, threshold))
+            near = near[_site(maps).are_near(first[near], second[near], threshold)]
+        return counted([_flip(maps, at, threshold, near=True) for at in near[smallest(margins[near], 1)]], len(near))
+
+
+def _site(maps: tuple[Array, Array]) -> Site:
+    return Site("threshold", "", coarsest(*maps), maps[0])
+
+
+def _flip(maps: tuple[Array, Array], position: int, threshold: float, near: bool = False) -> Flip:
+    element = element_at(position, maps[0].shape)
+    values, subject = (maps[0][element], maps[1][element]), f"pixel {list(element)} is"
+    return _site(maps).crossing("score", element, subject, values, threshold, noun="threshold", near=near)
 
 
 def recognise(evidence: Evidence, threshold: float | None) -> PixelMap | None:

@@ -73,7 +73,7 @@ class Outside:
             first = _renumbered(first, np.arange(len(first.scores)), size)
             second = _renumbered(second, self._numbers, size)
         dtype = coarsest(*(np.empty(0, rows.score_type) for rows in self.rows))
-        return SelectionPair(Site("", "", dtype), first, second, (self.image,))
+        return SelectionPair(Site("", "", dtype, self.selections[0].scores), first, second, (self.image,))
 
     def decision(self, reference_row: int | None, candidate_row: int | None) -> Flip | None:
         """The flip that cost the one row its place or gave the other its own, or that changed its label."""

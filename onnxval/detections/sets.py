@@ -13,7 +13,7 @@ from onnxval.detections.outcome import Outcome, Values
 from onnxval.detections.outside import Cuts, Outside, counting
 from onnxval.detections.rows import Format, Misfit, Rows
 from onnxval.numerics.boxes import iou
-from onnxval.numerics.margins import MAX_FLIPS, Array, counted
+from onnxval.numerics.margins import Array, counted
 from onnxval.report import Change, ChangeKind, DetectionReport
 
 # Coordinates no larger than this are shares of the image, which is taken to be this wide if its size is unknown.
@@ -54,8 +54,8 @@ class SetReader:
             outcome.aligned[name] = first, second
         report.changes.sort(key=_importance)
         flips = {(f.kind, *f.element): f for change in report.changes if (f := change.decision)}
-        outcome.flips = counted(list(flips.values()), len(flips))
-        outcome.near_flips = counted(outcome.near_flips[:MAX_FLIPS], len(outcome.near_flips))
+        outcome.flips = counted(list(flips.values()))
+        outcome.near_flips = counted(outcome.near_flips)
         return outcome
 
     def _read(self, inputs: Values, *outputs: Values) -> list[tuple[Rows, Rows]]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -20,6 +21,15 @@ Array: TypeAlias = NDArray[Any]
 MAX_FLIPS = 3
 # Noise depends on the value (a sigmoid's tails have none), so it is measured on this many values around a threshold.
 NOISE_NEIGHBOURS = 8
+# A decision is a close call if the sides' values are within this share of their scale.
+CLOSE_SHARE = 0.05
+# For a rounding, they must be within this share of a step, or within this many ULPs.
+_CLOSE_STEPS, _CLOSE_ULPS = 0.25, 4
+# A threshold this small says nothing of the scale of the values that are tested against it.
+_NEAR_ZERO = 1e-3
+# Logits are often negative, and typically no larger than this. Values from the mask level down only hide elements.
+_LOGIT_NEGATIVE_SHARE, _LOGIT_SIZE, _MASK_LEVEL = 0.1, 20.0, -1e4
+_SAMPLE = 4096
 
 
 @dataclass(frozen=True)
@@ -29,10 +39,46 @@ class Site:
     node: str
     op_type: str
     dtype: np.dtype[Any]
+    # The tensor that the values come from.
+    tensor: Array = field(default_factory=lambda: np.empty(0))
+    # Whether the values are rounded to whole numbers, so that a step is their scale.
+    rounds: bool = False
 
     @classmethod
-    def of(cls, node: ir.Node, *operands: Array) -> Site:
-        return cls(node.name or "", node.op_type, coarsest(*operands))
+    def of(cls, node: ir.Node, *operands: Array, rounds: bool = False) -> Site:
+        return cls(node.name or "", node.op_type, coarsest(*operands), operands[0], rounds)
+
+    def are_close(self, first: Any, second: Any, threshold: Any = None) -> Array:
+        """Whether rounding can explain the gap between the two sides' values, element by element."""
+        first, second = widen(np.asarray(first)), widen(np.asarray(second))
+        with np.errstate(all="ignore"):
+            gap, size = np.abs(first - second), np.maximum(np.abs(first), np.abs(second))
+            if self.rounds:
+                leeway = np.maximum(_CLOSE_STEPS, size * (_CLOSE_ULPS * float(ml_dtypes.finfo(self.dtype).eps)))
+            else:
+                leeway = self._leeway(size, size if threshold is None else threshold)
+        return np.asarray(np.isfinite(leeway) & (gap <= leeway))
+
+    def are_near(self, first: Any, second: Any, threshold: Any) -> Array:
+        """Whether the values are close to each other, and the nearer one to the threshold."""
+        leeway = self._leeway(np.maximum(np.abs(first), np.abs(second)), threshold)
+        margin = np.minimum(np.abs(first - threshold), np.abs(second - threshold))
+        return self.are_close(first, second, threshold) & (np.maximum(margin, np.abs(first - second)) <= leeway)
+
+    def _leeway(self, size: Any, threshold: Any) -> Any:
+        typical, is_logits = self._typical
+        borrows = is_logits | (np.abs(threshold) <= _NEAR_ZERO)
+        return CLOSE_SHARE * np.maximum(np.maximum(size, np.abs(threshold)), typical * borrows)
+
+    @cached_property
+    def _typical(self) -> tuple[float, bool]:
+        """The median magnitude of the tensor, without its zeros and masks, and whether it looks like logits."""
+        sample = widen(self.tensor.flat[:: max(self.tensor.size // _SAMPLE, 1) | 1])
+        sample = sample[np.isfinite(sample) & (sample != 0) & (sample > _MASK_LEVEL)]
+        if len(sample) < 2:
+            return _NEAR_ZERO, False
+        typical = float(np.median(np.abs(sample)))
+        return typical, typical <= _LOGIT_SIZE and float((sample < 0).mean()) >= _LOGIT_NEGATIVE_SHARE
 
     def crossing(
         self,
@@ -60,6 +106,7 @@ class Site:
             candidate=candidate,
             margin_ulps=_margin(margins, near),
             description=description,
+            close=bool((self.are_near if near else self.are_close)(reference, candidate, threshold)),
         )
 
     def overtaking(
@@ -93,6 +140,7 @@ class Site:
             margin_ulps=_margin([ulps(a, b, self.dtype) for a, b in zip(own, rival, strict=True)], near),
             tie=tie,
             description=description + (" (a tie)" if tie else ""),
+            close=bool(self.are_close(*own) & self.are_close(*rival)),
         )
 
 
@@ -146,7 +194,7 @@ def noise_near(reference: Array, candidate: Array, threshold: float) -> float:
     """The largest difference between the sides among the values that lie closest to a threshold."""
     distance = np.abs(reference - threshold).ravel()
     # A sample bounds the distance that matters, which saves partitioning millions of values.
-    sample = np.sort(distance[:: max(distance.size // 4096, 1)])[:NOISE_NEIGHBOURS]
+    sample = np.sort(distance[:: max(distance.size // _SAMPLE, 1)])[:NOISE_NEIGHBOURS]
     close = np.flatnonzero(~(distance > sample.max(initial=0)))
     nearest = close[smallest(distance[close], NOISE_NEIGHBOURS)]
     differences = np.abs(reference.flat[nearest] - candidate.flat[nearest])
@@ -163,11 +211,18 @@ def element_at(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(int(index) for index in np.unravel_index(position, shape))
 
 
-def counted(flips: Sequence[Flip], total: int) -> list[Flip]:
-    """The first few flips, each knowing how many the node has."""
-    for flip in flips[:MAX_FLIPS]:
-        flip.count = int(total)
-    return list(flips[:MAX_FLIPS])
+def listed(close: Array) -> list[int]:
+    """Which of a node's flips to list, given which are close calls: the first few, with a far one if there is any."""
+    first = list(range(min(len(close), MAX_FLIPS)))
+    return first if close.all() or not close[first].all() else [*first[:-1], int(close.argmin())]
+
+
+def counted(flips: Sequence[Flip], total: int | None = None) -> list[Flip]:
+    """The flips to list, each knowing how many the node has."""
+    chosen = [flips[at] for at in listed(np.array([flip.close for flip in flips], bool))]
+    for flip in chosen:
+        flip.count = int(len(flips) if total is None else total)
+    return chosen
 
 
 def _margin(margins: list[float], near: bool) -> float | None:

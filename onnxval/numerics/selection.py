@@ -136,7 +136,9 @@ class SelectionPair:
         if cause.kind == "iou":
             overlaps = float(self.reference.overlap(index, rival)), float(self.candidate.overlap(index, rival))
             subject = f"boxes {index} and {rival} have IoU"
-            return self.site.crossing("iou", element, subject, overlaps, self.reference.iou_threshold or 0, near=near)
+            # An IoU is a share of 1, whatever the scores are like.
+            site = replace(self.site, tensor=np.ones(2))
+            return site.crossing("iou", element, subject, overlaps, self.reference.iou_threshold or 0, near=near)
         what = {
             "order": "overlap, and the better one wins",
             "limit": f"compete for the last of {self.reference.limit} places",
@@ -147,7 +149,7 @@ class SelectionPair:
 
     def near_causes(self) -> list[Cause]:
         """Decisions within the noise of going the other way, where that would change what is kept."""
-        return [*self._near_cut(), *self._near_suppression()]
+        return [cause for cause in (*self._near_cut(), *self._near_suppression()) if self.flip(cause, near=True).close]
 
     def _scores(self, index: int) -> tuple[float, float]:
         return float(self.reference.scores[index]), float(self.candidate.scores[index])

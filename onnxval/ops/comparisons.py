@@ -12,7 +12,17 @@ from torch import Tensor
 
 from onnxval.numerics import margins
 from onnxval.numerics.difference import as_numbers
-from onnxval.numerics.margins import MAX_FLIPS, Array, Site, counted, element_at, is_number, noise_near, smallest, widen
+from onnxval.numerics.margins import (
+    Array,
+    Site,
+    counted,
+    element_at,
+    is_number,
+    listed,
+    noise_near,
+    smallest,
+    widen,
+)
 from onnxval.ops.core.allowances import decided, exact_only, rearranged, step_function
 from onnxval.ops.core.call import Call, distance, total
 from onnxval.ops.core.decision import Decision, Observed, is_score_of
@@ -76,7 +86,10 @@ def _where_allowance(call: Call) -> list[Estimate]:
 
 def _flips(node: ir.Node, reference: Observed, candidate: Observed) -> list[Flip]:
     changed = _flipped(node, reference, candidate)
-    return counted([_flip_at(node, reference, candidate, position) for position in changed[:MAX_FLIPS]], len(changed))
+    if not len(changed):
+        return []
+    chosen = changed[listed(_are_close(node, reference, candidate, changed))]
+    return counted([_flip_at(node, reference, candidate, position) for position in chosen], len(changed))
 
 
 def _near_flips(node: ir.Node, reference: Observed, candidate: Observed) -> list[Flip]:
@@ -85,9 +98,18 @@ def _near_flips(node: ir.Node, reference: Observed, candidate: Observed) -> list
     gaps = [widen(side.inputs[0]) - widen(side.inputs[1]) for side in (reference, candidate)]
     noise = noise_near(np.ravel(gaps[0]), np.ravel(gaps[1]), 0.0)
     distances = np.minimum(np.abs(gaps[0]), np.abs(gaps[1])).ravel()
-    close = np.flatnonzero((distances < noise) & np.ravel(reference.outputs[0] == candidate.outputs[0]))
-    closest = close[smallest(distances[close], 1)]
-    return counted([_flip_at(node, reference, candidate, position, near=True) for position in closest], len(close))
+    near = np.flatnonzero((distances < noise) & np.ravel(reference.outputs[0] == candidate.outputs[0]))
+    near = near[_are_close(node, reference, candidate, near, near=True)]
+    nearest = near[smallest(distances[near], 1)]
+    return counted([_flip_at(node, reference, candidate, position, near=True) for position in nearest], len(near))
+
+
+def _are_close(node: ir.Node, reference: Observed, candidate: Observed, positions: Array, near: bool = False) -> Array:
+    """Whether neither operand is far from its value on the other side."""
+    sides = _operands(node, reference), _operands(node, candidate)
+    (x, cut), (other_x, other_cut) = ([widen(operand.flat[positions]) for operand in side] for side in sides)
+    tested, against = (Site.of(node, *operand) for operand in zip(*sides, strict=True))
+    return (tested.are_near if near else tested.are_close)(x, other_x, cut) & against.are_close(cut, other_cut, x)
 
 
 def _flipped(node: ir.Node, reference: Observed, candidate: Observed) -> Array:
@@ -104,10 +126,12 @@ def _flip_at(node: ir.Node, reference: Observed, candidate: Observed, position: 
     site = Site.of(node, reference.inputs[0], candidate.inputs[0])
     subject = f"element {list(element)} is"
     if thresholds[0] == thresholds[1]:
-        return site.crossing("compare", element, subject, values, thresholds[0], noun="threshold", near=near)
-    if values[0] == values[1]:
-        return site.crossing("compare", element, subject, thresholds, values[0], noun="threshold", near=near)
-    return site.overtaking(element, subject, values, thresholds, kind="compare", near=near)
+        flip = site.crossing("compare", element, subject, values, thresholds[0], noun="threshold", near=near)
+    elif values[0] == values[1]:
+        flip = site.crossing("compare", element, subject, thresholds, values[0], noun="threshold", near=near)
+    else:
+        flip = site.overtaking(element, subject, values, thresholds, kind="compare", near=near)
+    return replace(flip, close=bool(_are_close(node, reference, candidate, np.array([position]), near)[0]))
 
 
 def _operands(node: ir.Node, side: Observed) -> tuple[Array, ...]:

@@ -130,13 +130,16 @@ def _flips(node: ir.Node, reference: Observed, candidate: Observed) -> list[Flip
     roots: list[tuple[SelectionPair, Cause]] = []
     swaps: list[tuple[SelectionPair, Cause]] = []
     for pair in selection_pairs(node, reference, candidate):
-        causes = filter(None, map(pair.root_cause, pair.disputed()[:_MOST_TRACED].tolist()))
+        disputed = pair.disputed()
+        close = pair.site.are_close(pair.reference.scores[disputed], pair.candidate.scores[disputed])
+        # A box whose score is far off must be among those traced.
+        traced = [*disputed[:_MOST_TRACED].tolist(), *disputed[~close][:1].tolist()]
+        causes = filter(None, map(pair.root_cause, traced))
         distinct = {cause.key: cause for cause in causes}
         roots += [(pair, cause) for cause in distinct.values()]
         if swap := pair.first_swap():
             swaps.append((pair, swap))
-    found = roots or swaps
-    return counted([pair.flip(cause) for pair, cause in found[:MAX_FLIPS]], len(found))
+    return counted([pair.flip(cause) for pair, cause in roots or swaps])
 
 
 def _near_flips(node: ir.Node, reference: Observed, candidate: Observed) -> list[Flip]:

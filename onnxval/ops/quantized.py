@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnxval.numerics import margins
 from onnxval.numerics.convert import numpy_type
-from onnxval.numerics.margins import MAX_FLIPS, Site, counted, element_at
+from onnxval.numerics.margins import Site, counted, element_at, listed
 from onnxval.ops.activations import leaky_relu
 from onnxval.ops.core.call import Call
 from onnxval.ops.core.decision import Decision, Observed
@@ -133,13 +133,14 @@ def _flips(node: ir.Node, reference: Observed, candidate: Observed) -> list[Flip
     changed = np.flatnonzero(results[0] != results[1])
     if not len(changed) or not all(map(np.array_equal, reference.inputs, candidate.inputs)):
         return []
+    close = np.abs(results[0].flat[changed].astype(np.int64) - results[1].flat[changed]) <= 1
     flips = []
-    for position in changed[:MAX_FLIPS]:
-        element = element_at(position, results[0].shape)
+    for at in listed(close):
+        element = element_at(changed[at], results[0].shape)
         levels = float(results[0][element]), float(results[1][element])
         subject = f"from the same inputs, element {list(element)} rounds to"
         flip = Site.of(node, *results).crossing("round", element, subject, levels, sum(levels) / 2, noun="step at")
-        flip.margin_ulps = None
+        flip.margin_ulps, flip.close = None, bool(close[at])
         flips.append(flip)
     return counted(flips, len(changed))
 

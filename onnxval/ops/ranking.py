@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from onnxval.numerics.difference import as_numbers
-from onnxval.numerics.margins import MAX_FLIPS, Array, Site, counted, element_at, smallest, widen
+from onnxval.numerics.margins import Array, Site, counted, element_at, listed, smallest, widen
 from onnxval.ops.core.allowances import nan_input
 from onnxval.ops.core.call import Call, distance
 from onnxval.ops.core.choices import adopted, fits, open_indices
@@ -131,12 +131,24 @@ class Ranking:
     def of(cls, node: ir.Node, reference: Observed, candidate: Observed) -> Ranking:
         (axis, values, chosen), (_, other_values, other_chosen) = _ranked(node, reference), _ranked(node, candidate)
         largest = node.op_type != "ArgMin" and bool(node.attributes.get_int("largest", 1))
-        return cls(Site.of(node, values, other_values), axis, largest, (values, other_values), (chosen, other_chosen))
+        site = Site.of(node, reference.inputs[0], candidate.inputs[0])
+        return cls(site, axis, largest, (values, other_values), (chosen, other_chosen))
 
     def exchanged(self, row: tuple[int, ...]) -> tuple[Array, Array]:
         """The indices that only the reference chose, and those that only the candidate did."""
         first, second = self.chosen[0][row], self.chosen[1][row]
         return first[~np.isin(first, second)], second[~np.isin(second, first)]
+
+    def are_close(self, indices: Array) -> Array:
+        """Whether the values at these indices of each row are close on the two sides."""
+        return self.site.are_close(*(np.take_along_axis(side, indices, -1) for side in self.values))
+
+    def far_exchanges(self) -> Array:
+        """Whether each row's choices differ by an element whose values are far apart."""
+        marks = np.zeros((2, *self.values[0].shape), bool)
+        for far, chosen in zip(marks, self.chosen, strict=True):
+            np.put_along_axis(far, chosen, ~self.are_close(chosen), -1)
+        return np.asarray((marks[0] != marks[1]).any(axis=-1))
 
     def flip(self, row: tuple[int, ...], index: int, rival: int, what: str, near: bool = False) -> Flip:
         element = [*row[: self.axis], int(index), *row[self.axis :]]
@@ -153,15 +165,19 @@ def _flips(node: ir.Node, reference: Observed, candidate: Observed) -> list[Flip
     other_set = (np.sort(first) != np.sort(second)).any(axis=-1)
     flips = []
     # An element that loses its place matters more than two that swap.
-    for position in np.flatnonzero(other_set)[:MAX_FLIPS]:
+    rows = np.flatnonzero(other_set)
+    for position in rows[listed(~ranking.far_exchanges().flat[rows])]:
         row = element_at(position, other_set.shape)
         lost, gained = ranking.exchanged(row)
+        close = [ranking.site.are_close(*(side[row][at] for side in ranking.values)) for at in (lost, gained)]
         what = "compete for first place" if first.shape[-1] == 1 else f"compete for the top {first.shape[-1]}"
-        flips += [ranking.flip(row, a, b, what) for a, b in zip(lost[:MAX_FLIPS], gained, strict=False)]
+        flips += [ranking.flip(row, lost[at], gained[at], what) for at in listed(close[0] & close[1])]
     if node.attributes.get_int("sorted", 1):
-        for position in np.flatnonzero(moved.any(axis=-1) & ~other_set)[:MAX_FLIPS]:
+        far = moved & ~ranking.are_close(first)
+        rows = np.flatnonzero(moved.any(axis=-1) & ~other_set)
+        for position in rows[listed(~far.any(axis=-1).flat[rows])]:
             row = element_at(position, other_set.shape)
-            place = int(moved[row].argmax())
+            place = int((far[row] if far[row].any() else moved[row]).argmax())
             flips.append(ranking.flip(row, first[row][place], second[row][place], f"swap at rank {place + 1}"))
     return counted(flips, moved.sum())
 
@@ -180,7 +196,8 @@ def _near_flips(node: ir.Node, reference: Observed, candidate: Observed) -> list
     pairs = np.stack([np.take_along_axis(side, pair, -1) for side in values])
     margins = np.abs(pairs[..., 0] - pairs[..., 1]).min(axis=0)
     noise = np.abs(pairs[0] - pairs[1]).max(axis=-1)
-    close = np.flatnonzero((margins < noise) & (np.sort(first) == np.sort(second)).all(axis=-1))
+    agreed = (np.sort(first) == np.sort(second)).all(axis=-1)
+    close = np.flatnonzero((margins < noise) & agreed & ranking.are_close(pair).all(axis=-1))
     rows = [element_at(at, np.shape(margins)) for at in close[smallest(np.ravel(margins)[close], 1)]]
     what = "nearly swap " + ("for first place" if first.shape[-1] == 1 else f"at the end of the top {first.shape[-1]}")
     return counted([ranking.flip(row, pair[row][0], pair[row][1], what, near=True) for row in rows], len(close))

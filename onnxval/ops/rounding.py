@@ -15,7 +15,7 @@ import torch
 from onnxval.numerics import margins
 from onnxval.numerics.convert import Device, numpy_type, to_torch
 from onnxval.numerics.difference import as_numbers, is_float, is_real
-from onnxval.numerics.margins import MAX_FLIPS, Array, Site, counted, element_at, smallest, widen
+from onnxval.numerics.margins import Array, Site, counted, element_at, listed, smallest, widen
 from onnxval.ops.core.allowances import decided, step_function, stepped
 from onnxval.ops.core.call import Call, total
 from onnxval.ops.core.decision import Decision, Observed
@@ -124,9 +124,9 @@ class Rounding:
             steps = (results[0].flat[changed].astype(np.float64) + results[1].flat[changed]) / 2
         else:
             steps = self.nearest_step((first + second) / 2, reference.outputs[0].dtype)
-        flips = []
-        for at in range(len(changed))[:MAX_FLIPS]:
-            flip = self._flip(node, reference, candidate, changed[at], (first[at], second[at]), steps[at])
+        site, flips = self._site(node, reference, candidate), []
+        for at in listed(site.are_close(first, second, steps)):
+            flip = self._flip(site, changed[at], (first[at], second[at]), steps[at])
             flip.description += f", giving {results[0].flat[changed[at]]:g} and {results[1].flat[changed[at]]:g}"
             flips.append(flip)
         return counted(flips, len(changed))
@@ -138,12 +138,16 @@ class Rounding:
         steps = self.nearest_step(first, reference.outputs[0].dtype)
         distances = np.minimum(np.abs(first - steps), np.abs(second - steps))
         agreed = np.ravel(widen(reference.outputs[0]) == widen(candidate.outputs[0]))
-        close = np.flatnonzero(agreed & (distances < np.abs(first - second)))
-        flips = [
-            self._flip(node, reference, candidate, at, (first[at], second[at]), steps[at], near=True)
-            for at in close[smallest(distances[close], 1)]
-        ]
-        return counted(flips, len(close))
+        site = self._site(node, reference, candidate)
+        near = np.flatnonzero(agreed & (distances < np.abs(first - second)) & site.are_near(first, second, steps))
+        nearest = near[smallest(distances[near], 1)]
+        return counted([self._flip(site, at, (first[at], second[at]), steps[at], True) for at in nearest], len(near))
+
+    def _site(self, node: ir.Node, reference: Observed, candidate: Observed) -> Site:
+        """A cast to bool tests against zero, and float8's steps grow with the value: neither has steps of 1."""
+        result = reference.outputs[0]
+        rounds = result.dtype != np.bool_ and not (self.scale and margins.is_float(result))
+        return Site.of(node, reference.inputs[0], candidate.inputs[0], rounds=rounds)
 
     def _rounds(self, side: Observed) -> bool:
         result = side.outputs[0].dtype
@@ -156,19 +160,9 @@ class Rounding:
             values = values.astype(np.float32) / scales.astype(np.float32)
         return values.astype(np.float64)
 
-    def _flip(
-        self,
-        node: ir.Node,
-        reference: Observed,
-        candidate: Observed,
-        position: int,
-        values: tuple[float, float],
-        step: float,
-        near: bool = False,
-    ) -> Flip:
-        element = element_at(position, reference.inputs[0].shape)
+    def _flip(self, site: Site, position: int, values: tuple[float, float], step: float, near: bool = False) -> Flip:
+        element = element_at(position, site.tensor.shape)
         subject = f"element {list(element)}{' over its scale' if self.scale else ''} is"
-        site = Site.of(node, reference.inputs[0], candidate.inputs[0])
         return site.crossing("round", element, subject, values, step, noun="step at", near=near)
 
 

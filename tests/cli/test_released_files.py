@@ -75,4 +75,7 @@ def test_a_released_recording_is_judged_whole_against_a_live_run(judged):
 def test_released_recordings_give_the_released_report(judged):
     old = json.loads((FIXTURES / "report.json").read_text())
     assert (old["schema"], old["comparisons"][0]["faults"]) == (1, ["scale"])
+    # That release took 1 against 0.5, at a cut of 0.375, for a near-flip.
+    assert [(flip["reference"], flip["candidate"]) for flip in old["comparisons"][0]["near_flips"]] == [(1, 0.5)]
+    old["comparisons"][0]["near_flips"] = []
     assert_holds(judged(JUDGE), old)

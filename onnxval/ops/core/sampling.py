@@ -14,7 +14,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from onnxval.numerics.margins import MAX_FLIPS, Array, Site, counted, element_at, is_number, widen
+from onnxval.numerics.margins import Array, Site, counted, element_at, is_number, listed, widen
 from onnxval.ops.core.call import Call
 from onnxval.ops.core.decision import Observed
 from onnxval.ops.core.estimates import UNIT, half_unit
@@ -74,7 +74,8 @@ class Crossings:
     flipped: Array
 
     def flips(self, site: Site) -> Iterator[Flip]:
-        for position in np.flatnonzero(self.flipped)[:MAX_FLIPS]:
+        positions = np.flatnonzero(self.flipped)
+        for position in positions[listed(site.are_close(*(side.flat[positions] for side in self.values)))]:
             at = element_at(position, self.flipped.shape)
             values = self.values[0][at], self.values[1][at]
             flip = site.crossing(self.kind, at, self.subject.format(*at), values, self.steps[at], noun=self.noun)
@@ -94,7 +95,9 @@ def sampler_flips(
     if not is_number(first) or first.shape != second.shape or np.array_equal(first, second):
         return []
     found = list(crossings(node, reference, candidate))
-    site = Site(node.name or "", node.op_type, np.dtype(np.float32))
+    # Coordinates are float32, unless they come from something coarser.
+    sources = [value for value in reference.inputs[1:] if value is not None and value.size]
+    site = Site.of(node, np.empty(0, np.float32), *sources, rounds=True)
     flips = [flip for group in found for flip in group.flips(site)]
     return counted(flips, sum(int(group.flipped.sum()) for group in found))
 
