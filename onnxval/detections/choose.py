@@ -1,4 +1,4 @@
-"""Choosing the reader for a model: from --detections, or from the evidence."""
+"""Choosing the reader for a model: from --detections, or from a sample run."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 
 from onnxval.detections import classes, heads, indices, lists, maps, tables
 from onnxval.detections.custom import Custom
-from onnxval.detections.evidence import Evidence
 from onnxval.detections.outcome import Reader, Values
-from onnxval.detections.outside import Cuts, counting
-from onnxval.detections.rows import ORDERS, Format, Misfit
+from onnxval.detections.postprocessing import Postprocessing, result_rows
+from onnxval.detections.rows import ORDERS, Format, FormatMismatch
+from onnxval.detections.sample_run import SampleRun
 from onnxval.detections.sets import SetReader
 from onnxval.errors import InputError
 from onnxval.load.model import Model
@@ -25,7 +25,7 @@ class _Entry:
     needs: str
     # The outputs that it can be given, in the order in which they may be listed without their role.
     roles: tuple[str, ...]
-    recognise: Callable[[Evidence], Format | None] | None = None
+    recognise: Callable[[SampleRun], Format | None] | None = None
     options: tuple[str, ...] = ()
 
 
@@ -74,70 +74,70 @@ def choose_reader(
     if iou_threshold is not None and not 0 <= iou_threshold <= 1:
         raise InputError(f"--iou-threshold must be from 0 to 1, not {iou_threshold}")
     declared = {spec.name: outputs[spec.name] for spec in model.outputs if spec.name in outputs}
-    evidence = Evidence(model, inputs, declared)
+    run = SampleRun(model, inputs, declared)
     with np.errstate(all="ignore"):
         if spec == "none":
             reader = None
         elif spec is None or spec == "auto":
-            reader = _guess(evidence, score_threshold, iou_threshold)
+            reader = _guess(run, score_threshold, iou_threshold)
         else:
-            reader = _as_asked(spec, evidence, score_threshold, iou_threshold)
+            reader = _as_asked(spec, run, score_threshold, iou_threshold)
     takes_score = isinstance(reader, SetReader) or (isinstance(reader, maps.PixelMap) and reader.threshold is not None)
     if (score_threshold is not None and not takes_score) or (
         iou_threshold is not None and not isinstance(reader, SetReader)
     ):
         raise InputError(
-            f"--score-threshold and --iou-threshold have nothing to apply to in {_shapes(evidence)}: "
+            f"--score-threshold and --iou-threshold have nothing to apply to in {_shapes(run)}: "
             "name the format with --detections"
         )
     return reader
 
 
-def _guess(evidence: Evidence, score: float | None, iou: float | None) -> Reader | None:
+def _guess(run: SampleRun, score: float | None, iou: float | None) -> Reader | None:
     guesses = heads.recognise_queries, lists.recognise, tables.recognise, indices.recognise, heads.recognise_yolo
-    formats = [found for recognise in guesses if (found := recognise(evidence))]
+    formats = [found for recognise in guesses if (found := recognise(run))]
     # What the graph has filtered is the result, even if the raw rows are outputs too.
-    for found in sorted(formats, key=lambda found: not evidence.is_filtered(found.outputs[0])):
-        with contextlib.suppress(Misfit):
-            return _set_reader(found, evidence, score, iou)
-    return maps.recognise(evidence, score) or classes.recognise(evidence)
+    for found in sorted(formats, key=lambda found: not run.is_filtered(found.outputs[0])):
+        with contextlib.suppress(FormatMismatch):
+            return _set_reader(found, run, score, iou)
+    return maps.recognise(run, score) or classes.recognise(run)
 
 
-def _as_asked(spec: str, evidence: Evidence, score: float | None, iou: float | None) -> Reader:
+def _as_asked(spec: str, run: SampleRun, score: float | None, iou: float | None) -> Reader:
     name, _, arguments = spec.partition(":")
-    evidence.asked = True
+    run.asked = True
     found: Format | None
     if name not in FORMATS:
         if ".py" not in spec:
             raise InputError(f"--detections {name!r} is unknown: use {', '.join(FORMATS)}, none, or FILE.py:FUNCTION")
-        found = Custom(spec, evidence)
+        found = Custom(spec, run)
     else:
         entry = FORMATS[name]
-        evidence.roles = _parse_roles(name, arguments, evidence)
-        found = entry.recognise(evidence) if entry.recognise else None
+        run.roles = _parse_roles(name, arguments, run)
+        found = entry.recognise(run) if entry.recognise else None
         other = {"top1": classes.recognise, "map": partial(maps.recognise, threshold=score)}.get(name)
-        if other and (reader := other(evidence)):  # type: ignore[operator]
+        if other and (reader := other(run)):  # type: ignore[operator]
             return reader
         if found is None:
-            raise InputError(f"--detections {name} needs {entry.needs}, but the outputs are {_shapes(evidence)}")
+            raise InputError(f"--detections {name} needs {entry.needs}, but the outputs are {_shapes(run)}")
     try:
-        return _set_reader(found, evidence, score, iou)
-    except Misfit as misfit:
-        raise InputError(f"--detections {name} does not fit the outputs: {misfit}") from misfit
+        return _set_reader(found, run, score, iou)
+    except FormatMismatch as mismatch:
+        raise InputError(f"--detections {name} does not fit the outputs: {mismatch}") from mismatch
 
 
-def _set_reader(found: Format, evidence: Evidence, score: float | None, iou: float | None) -> SetReader:
-    cuts = Cuts(
+def _set_reader(found: Format, run: SampleRun, score: float | None, iou: float | None) -> SetReader:
+    postprocessing = Postprocessing(
         found.score_threshold if score is None else score, found.iou_threshold if iou is None else iou, found.limit
     )
-    images = found.read(evidence.inputs, evidence.outputs)
+    images = found.read(run.inputs, run.outputs)
     if (score is not None or iou is not None) and any(rows.scores is None or rows.boxes is None for rows in images):
         raise InputError(f"--score-threshold and --iou-threshold need boxes and scores, but {found.assumed}")
-    detects = any(len(counting(rows, cuts.select(rows))) for rows in images)
-    return SetReader(found, cuts, proven=evidence.asked or detects or cuts.score is None)
+    detects = any(len(result_rows(rows, postprocessing.select(rows))) for rows in images)
+    return SetReader(found, postprocessing, proven=run.asked or detects or postprocessing.score is None)
 
 
-def _parse_roles(name: str, arguments: str, evidence: Evidence) -> dict[str, str]:
+def _parse_roles(name: str, arguments: str, run: SampleRun) -> dict[str, str]:
     entry, roles = FORMATS[name], {}
     for position, argument in enumerate(filter(None, arguments.split(","))):
         role, equals, value = argument.partition("=")
@@ -146,9 +146,9 @@ def _parse_roles(name: str, arguments: str, evidence: Evidence) -> dict[str, str
         role = "scores" if role == "logits" else role
         if role not in (*entry.roles, *entry.options):
             raise InputError(f"--detections {name} takes {', '.join(entry.roles + entry.options)}, not {role!r}")
-        is_input = name == "nms" and role != "output" and value in evidence.inputs
-        if role in entry.roles and value not in evidence.outputs and not is_input:
-            raise InputError(f"--detections: the model has no output {value!r}; it has {_shapes(evidence)}")
+        is_input = name == "nms" and role != "output" and value in run.inputs
+        if role in entry.roles and value not in run.outputs and not is_input:
+            raise InputError(f"--detections: the model has no output {value!r}; it has {_shapes(run)}")
         roles[role] = value
     if roles.get("order", "xyxy") not in ORDERS:
         raise InputError(f"--detections: order must be one of {', '.join(ORDERS)}, not {roles['order']!r}")
@@ -158,8 +158,6 @@ def _parse_roles(name: str, arguments: str, evidence: Evidence) -> dict[str, str
     return roles
 
 
-def _shapes(evidence: Evidence) -> str:
-    shapes = {
-        name: list(a.shape) if isinstance(a, np.ndarray) else "(no tensor)" for name, a in evidence.outputs.items()
-    }
+def _shapes(run: SampleRun) -> str:
+    shapes = {name: list(a.shape) if isinstance(a, np.ndarray) else "(no tensor)" for name, a in run.outputs.items()}
     return ", ".join(f"{name!r} {shape}" for name, shape in shapes.items())

@@ -5,38 +5,60 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx_ir as ir
 
-from onnxval.detections.evidence import Evidence, ancestors, named, within
 from onnxval.detections.outcome import Outcome, Values
+from onnxval.detections.sample_run import BOX_NAME, REQUANTIZERS, RESHAPERS, SampleRun, ancestors, named, source, within
 from onnxval.numerics.margins import Array, Site, coarsest, counted, is_number, widen
 from onnxval.report import Change, Detection, DetectionReport
+
+_PLAIN_NAME = r"^(out(put)?s?|results?|pred(iction)?s?|scores?)[\W_]*\d*$"
+_OTHER_NAME = f"emb|feat|proj|hidden|latent|encod|descr|vec|repr|pooler|landmark|keypoint|coord|regress|{BOX_NAME}"
+_PRODUCTS = {"Gemm", "MatMul", "Conv", "QGemm", "QLinearMatMul", "QLinearConv", "MatMulInteger", "MatMulNBits"}
+_GLOBAL_POOLS = {"GlobalAveragePool", "GlobalMaxPool", "QLinearGlobalAveragePool"}
+_BIAS_OR_SCALE = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "QLinearAdd"}
+_SATURATING = "Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Relu", "Clip", "Sign", "Floor", "Ceil", "Round"
+_SMALL_BATCH = 16
 
 
 @dataclass
 class TopOne:
     output: str
+    guessed: bool = False
     # The scores themselves stay under the gate.
     outputs: list[str] = field(default_factory=list)
 
     def compare(self, inputs: Values, reference_outputs: Values, candidate_outputs: Values) -> Outcome:
-        outcome = Outcome(DetectionReport("top1", f"{self.output!r} holds a score for each class", "top-1 class"))
+        guess = " (a guess: --detections none compares it as a tensor only)" if self.guessed else ""
+        assumed = f"{self.output!r} holds a score for each class{guess}"
+        outcome = Outcome(DetectionReport("top1", assumed, "top-1 class"))
         first, second = (np.asarray(side.get(self.output)) for side in (reference_outputs, candidate_outputs))
         if not is_number(first) or not is_number(second) or first.shape != second.shape or not _has_classes(first):
             return outcome
         site = Site("top-1", "", coarsest(first, second), first)
         tables = [widen(side).reshape(len(side) if side.ndim > 1 else 1, -1) for side in (first, second)]
         with np.errstate(all="ignore"):
-            for image, scores in enumerate(zip(*tables, strict=True)):
-                _compare_row(outcome, site, image, *scores)
+            for image, (own, other) in enumerate(zip(*tables, strict=True)):
+                _compare_row(outcome, site, image, own, other, self.guessed)
         outcome.flips = counted(outcome.flips)
         outcome.near_flips = counted([flip for flip in outcome.near_flips if flip.close])
         return outcome
 
 
-def recognise(evidence: Evidence) -> TopOne | None:
-    for name, scores in evidence.floats("output").items():
-        if _has_classes(scores) and (evidence.asked or _is_classifier(evidence, name, scores)):
+def recognise(run: SampleRun) -> TopOne | None:
+    floats = run.floats("output")
+    for name, scores in floats.items():
+        if not _has_classes(scores):
+            continue
+        if run.asked:
             return TopOne(name)
+        if scores.ndim < 2 or scores.shape[1] == 1 or run.selectors(name):
+            continue
+        table = scores.reshape(len(scores), -1)
+        if _is_classifier(run, name, table):
+            return TopOne(name)
+        if len(floats) == 1 and _may_be_classifier(run, name, table):
+            return TopOne(name, guessed=True)
     return None
 
 
@@ -45,17 +67,44 @@ def _has_classes(scores: Array) -> bool:
     return bool(scores.size) and sum(size > 1 for size in classes) == 1
 
 
-def _is_classifier(evidence: Evidence, name: str, scores: Array) -> bool:
-    if scores.ndim < 2 or scores.shape[1] == 1 or evidence.selectors(name):
-        return False
-    table = scores.reshape(len(scores), -1)
+def _is_classifier(run: SampleRun, name: str, table: Array) -> bool:
     if within(table, 0, 1) and np.allclose(table.sum(axis=1), 1, atol=1e-2):
         # A lone Softmax is an operator under test, not a classifier.
-        return named(name, "prob|score|class") or len(list(ancestors(evidence.value(name)))) > 1
-    return named(name, "^logits?$|class.*(logit|score)|log_?prob") or evidence.made_by(name, "LogSoftmax")
+        return named(name, "prob|score|class") or len(list(ancestors(run.value(name)))) > 1
+    return named(name, "^logits?$|class.*(logit|score)|log_?prob") or run.made_by(name, "LogSoftmax")
 
 
-def _compare_row(outcome: Outcome, site: Site, image: int, reference: Array, candidate: Array) -> None:
+def _may_be_classifier(run: SampleRun, name: str, table: Array) -> bool:
+    """Four numbers are more often a box, and rows of length 1 are embeddings."""
+    if named(name, _OTHER_NAME) or table.shape[1] == 4 or np.allclose(np.linalg.norm(table, axis=1), 1, atol=1e-3):
+        return False
+    is_small = len(table) <= _SMALL_BATCH
+    if head := _head(run.value(name)):
+        # A lone product with many rows is an operator under test.
+        return is_small or any(node.op_type in _PRODUCTS for node in ancestors(head.outputs[0]) if node is not head)
+    return is_small and named(name, _PLAIN_NAME) and not run.made_by(name, *_SATURATING)
+
+
+def _head(value: ir.Value) -> ir.Node | None:
+    """The linear layer with stored weights, or the global pool, that gives a value but for its bias and scale."""
+    while node := source(value, RESHAPERS | REQUANTIZERS).producer():
+        computed = [operand for operand in node.inputs if operand is not None and not _is_stored(operand)]
+        # A dynamically quantized product also reads its input's zero point, and is then scaled by a computed factor.
+        if node.op_type in _GLOBAL_POOLS or (node.op_type in _PRODUCTS and node.inputs[1] not in computed):
+            return node if len(computed) == 1 or node.op_type == "MatMulInteger" else None
+        maker = computed[0].producer() if computed else None
+        is_rescaled = node.op_type == "Mul" and maker is not None and maker.op_type == "Cast"
+        if node.op_type not in _BIAS_OR_SCALE or not (len(computed) == 1 or is_rescaled):
+            return None
+        value = computed[0]
+    return None
+
+
+def _is_stored(value: ir.Value) -> bool:
+    return ir.convenience.get_const_tensor(source(value, RESHAPERS | REQUANTIZERS | {"Transpose"})) is not None
+
+
+def _compare_row(outcome: Outcome, site: Site, image: int, reference: Array, candidate: Array, guessed: bool) -> None:
     report = outcome.report
     was, now = int(reference.argmax()), int(candidate.argmax())
     before, after = (
@@ -67,7 +116,8 @@ def _compare_row(outcome: Outcome, site: Site, image: int, reference: Array, can
     rival = now if now != was else int(np.where(np.arange(len(reference)) == was, -np.inf, reference).argmax())
     own, other = ((float(reference[label]), float(candidate[label])) for label in (was, rival))
     where = f" in image {image}" if image else ""
-    if was == now:
+    # What was only guessed to be a classifier may have equal outputs for good reason.
+    if was == now or (guessed and own[0] == other[0]):
         report.matched += 1
         if min(own[0] - other[0], own[1] - other[1]) < max(abs(own[0] - own[1]), abs(other[0] - other[1])):
             subject = f"classes {was} and {rival} nearly swap{where}:"

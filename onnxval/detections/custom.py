@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxval.detections.evidence import Evidence
-from onnxval.detections.rows import Format, Misfit, Rows, corners
+from onnxval.detections.rows import Format, FormatMismatch, Rows, corners
+from onnxval.detections.sample_run import SampleRun
 from onnxval.errors import InputError
 from onnxval.load.model import Value
 from onnxval.load.user_code import describe_failure, load_function
@@ -18,7 +18,7 @@ from onnxval.numerics.margins import widen
 _FIELDS = ("boxes", "scores", "labels", "masks")
 
 
-class _Lent(Mapping[str, Value]):
+class _OutputCopies(Mapping[str, Value]):
     """Copies of the outputs, which the function may change, and a record of those that it took."""
 
     def __init__(self, values: Mapping[str, Value]):
@@ -41,31 +41,33 @@ class _Lent(Mapping[str, Value]):
 class Custom(Format):
     name = "function"
 
-    def __init__(self, spec: str, evidence: Evidence):
+    def __init__(self, spec: str, run: SampleRun):
         self._spec = spec
         self._function = load_function(spec)
         self._wants_inputs = "inputs" in inspect.signature(self._function).parameters
         self.assumed = f"{spec} reads the detections"
-        lent = _Lent(evidence.outputs)
+        copies = _OutputCopies(run.outputs)
         try:
-            self._call(evidence.inputs, lent)
-        except Misfit as misfit:
-            raise InputError(f"--detections: {misfit}") from misfit
-        self.outputs = list(lent.taken)
+            self._call(run.inputs, copies)
+        except FormatMismatch as mismatch:
+            raise InputError(f"--detections: {mismatch}") from mismatch
+        self.outputs = list(copies.taken)
 
     def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
-        return self._call(inputs, _Lent(outputs))
+        return self._call(inputs, _OutputCopies(outputs))
 
-    def _call(self, inputs: Mapping[str, Value], outputs: _Lent) -> list[Rows]:
+    def _call(self, inputs: Mapping[str, Value], outputs: _OutputCopies) -> list[Rows]:
         try:
-            result = self._function(outputs, inputs=_Lent(inputs)) if self._wants_inputs else self._function(outputs)
+            result = (
+                self._function(outputs, inputs=_OutputCopies(inputs)) if self._wants_inputs else self._function(outputs)
+            )
         except Exception as error:
-            raise Misfit(describe_failure(error, self._spec.rpartition(":")[0])) from error
+            raise FormatMismatch(describe_failure(error, self._spec.rpartition(":")[0])) from error
         is_batch = isinstance(result, list) and all(isinstance(item, Mapping | tuple) for item in result) and result
         try:
             return [_rows(image) for image in (result if is_batch else [result])]
         except (KeyError, TypeError, ValueError) as error:
-            raise Misfit(
+            raise FormatMismatch(
                 f"{self._spec} must return a dict of boxes [N, 4] and, if it has them, scores, labels and masks; "
                 f"or an array [N, 6]; or a list of such dicts, one for each image ({error})"
             ) from error

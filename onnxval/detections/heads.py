@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxval.detections.evidence import BOX_NAME, LABEL_NAME, SCORE_NAME, Evidence, are_scores, named, within
 from onnxval.detections.lists import FIXED_LIST_ROWS, box_order
 from onnxval.detections.rows import (
     DEFAULT_IOU_THRESHOLD,
@@ -15,7 +14,7 @@ from onnxval.detections.rows import (
     MAX_DETECTIONS,
     ORDERS,
     Format,
-    Misfit,
+    FormatMismatch,
     Rows,
     best_class,
     corners,
@@ -23,6 +22,7 @@ from onnxval.detections.rows import (
     sigmoid,
     softmax,
 )
+from onnxval.detections.sample_run import BOX_NAME, LABEL_NAME, SCORE_NAME, SampleRun, are_scores, named, within
 from onnxval.load.model import Value
 from onnxval.numerics.margins import Array, widen
 
@@ -51,7 +51,7 @@ class Yolo(Format):
         head = numbers(outputs, self.output)
         end = 4 + self.objectness + self.classes
         if head.ndim != 3 or head.shape[1 if self.channels_first else 2] < end:
-            raise Misfit(f"{self.output!r} has shape {list(head.shape)}")
+            raise FormatMismatch(f"{self.output!r} has shape {list(head.shape)}")
         return [self._rows(table.T if self.channels_first else table, end) for table in head]
 
     def _rows(self, table: Array, end: int) -> Rows:
@@ -93,7 +93,9 @@ class Queries(Format):
         boxes, scores = numbers(outputs, self.boxes), numbers(outputs, self.scores)
         scores = scores.swapaxes(-1, -2) if self.classes_first and scores.ndim == 3 else scores
         if scores.ndim != 3 or boxes.shape != (*scores.shape[:2], 4) or scores.shape[2] <= (self.background or 0):
-            raise Misfit(f"{self.boxes!r} and {self.scores!r} have shapes {list(boxes.shape)} and {list(scores.shape)}")
+            raise FormatMismatch(
+                f"{self.boxes!r} and {self.scores!r} have shapes {list(boxes.shape)} and {list(scores.shape)}"
+            )
         return [self._rows(*image) for image in zip(boxes, scores, strict=True)]
 
     def _rows(self, boxes: Array, raw: Array) -> Rows:
@@ -113,9 +115,9 @@ class Queries(Format):
         return Rows(corners(boxes, self.order), scores, labels, anchors, None, class_scores, columns, *types)
 
 
-def recognise_yolo(evidence: Evidence, objectness: bool | None = None) -> Format | None:
-    for name, head in evidence.floats("output").items():
-        if head.ndim != 3 or not head.size or (evidence.selectors(name) and not evidence.asked):
+def recognise_yolo(run: SampleRun, objectness: bool | None = None) -> Format | None:
+    for name, head in run.floats("output").items():
+        if head.ndim != 3 or not head.size or (run.selectors(name) and not run.asked):
             continue
         # Anchors outnumber channels in any real head, so that reading goes first.
         for channels_first in sorted((True, False), key=lambda first: head.shape[1 if first else 2]):
@@ -123,7 +125,7 @@ def recognise_yolo(evidence: Evidence, objectness: bool | None = None) -> Format
                 -1, head.shape[1 if channels_first else 2]
             )
             count = _score_columns(table)
-            if not count or not (evidence.asked or _holds_boxes(evidence, name, table)):
+            if not count or not (run.asked or _holds_boxes(run, name, table)):
                 continue
             has_objectness = objectness
             if has_objectness is None:
@@ -133,57 +135,57 @@ def recognise_yolo(evidence: Evidence, objectness: bool | None = None) -> Format
     return None
 
 
-def recognise_queries(evidence: Evidence, name: str | None = None) -> Format | None:
+def recognise_queries(run: SampleRun, name: str | None = None) -> Format | None:
     """DETR, RF-DETR or a dense anchor head; `name` is the one that the user asked for."""
-    for boxes_name, boxes in evidence.floats("boxes").items():
+    for boxes_name, boxes in run.floats("boxes").items():
         if boxes.ndim != 3 or boxes.shape[2] != 4 or not boxes.size:
             continue
-        for scores_name, scores in evidence.floats("scores").items():
+        for scores_name, scores in run.floats("scores").items():
             if scores_name == boxes_name or scores.ndim != 3 or not scores.size or len(scores) != len(boxes):
                 continue
             if boxes.shape[1] not in scores.shape[1:]:
                 continue
             if name == "anchors" or (name is None and are_scores(scores)):
-                found = _anchors(evidence, boxes_name, boxes, scores_name, scores)
+                found = _anchors(run, boxes_name, boxes, scores_name, scores)
             else:
-                found = _detr(evidence, name, boxes_name, boxes, scores_name, scores)
+                found = _detr(run, name, boxes_name, boxes, scores_name, scores)
             if found:
                 # RF-DETR and RT-DETR choose their queries by TopK, which may put them in another order.
-                found.positional = not evidence.selectors(boxes_name)
+                found.positional = not run.selectors(boxes_name)
                 return found
     return None
 
 
 def _detr(
-    evidence: Evidence, name: str | None, boxes_name: str, boxes: Array, logits_name: str, logits: Array
+    run: SampleRun, name: str | None, boxes_name: str, boxes: Array, logits_name: str, logits: Array
 ) -> Queries | None:
     if logits.shape[1] != boxes.shape[1]:
         return None
     if name is None:
         by_name = named(boxes_name, BOX_NAME) and named(logits_name, f"logit|{LABEL_NAME}|{SCORE_NAME}")
         shares = within(boxes[..., :2], -0.5, 1.5) and within(boxes[..., 2:], 0, 2)
-        if evidence.is_filtered(boxes_name) or not shares or not (by_name or evidence.made_by(boxes_name, "Sigmoid")):
+        if run.is_filtered(boxes_name) or not shares or not (by_name or run.made_by(boxes_name, "Sigmoid")):
             return None
         # Under a softmax every query favours some class, if only "no object". Under a sigmoid most favour none.
         favoured = np.median(logits.max(axis=-1)) > -1 and logits.shape[-1] > 1
         name = "detr" if favoured and (boxes_name, logits_name) != ("dets", "labels") else "rf-detr"
-    order = evidence.roles.get("order", "cxcywh")
+    order = run.roles.get("order", "cxcywh")
     if name == "detr":
         return Queries(name, boxes_name, logits_name, order, "softmax", background=logits.shape[-1] - 1)
     return Queries(name, boxes_name, logits_name, order, "sigmoid")
 
 
-def _anchors(evidence: Evidence, boxes_name: str, boxes: Array, scores_name: str, scores: Array) -> Queries | None:
+def _anchors(run: SampleRun, boxes_name: str, boxes: Array, scores_name: str, scores: Array) -> Queries | None:
     by_name = named(boxes_name, BOX_NAME) and named(scores_name, SCORE_NAME)
-    plausible = by_name and boxes.shape[1] >= FIXED_LIST_ROWS and not evidence.selectors(boxes_name)
-    if not evidence.asked and not (plausible and within(boxes[..., 2:], -0.5, np.inf)):
+    plausible = by_name and boxes.shape[1] >= FIXED_LIST_ROWS and not run.selectors(boxes_name)
+    if not run.asked and not (plausible and within(boxes[..., 2:], -0.5, np.inf)):
         return None
     classes_first = scores.shape[1] != boxes.shape[1]
     scores = scores.swapaxes(1, 2) if classes_first else scores
     background = None
     if scores.shape[2] > 1 and np.allclose(scores.sum(axis=2), 1, atol=1e-2):
         background = 0 if scores[..., 0].mean() >= scores[..., -1].mean() else scores.shape[2] - 1
-    order = box_order(evidence, boxes_name, boxes)
+    order = box_order(run, boxes_name, boxes)
     return Queries("anchors", boxes_name, scores_name, order, "none", background, classes_first)
 
 
@@ -193,7 +195,7 @@ def _score_columns(table: Array) -> int:
     return int(outside.argmax()) if outside.any() else outside.size
 
 
-def _holds_boxes(evidence: Evidence, name: str, table: Array) -> bool:
+def _holds_boxes(run: SampleRun, name: str, table: Array) -> bool:
     table = table[np.isfinite(table).all(axis=1)]
     if len(table) < _FEWEST_ANCHORS or not within(table[:, 2:4], 0, np.inf):
         return False
@@ -201,7 +203,7 @@ def _holds_boxes(evidence: Evidence, name: str, table: Array) -> bool:
     if len(sized) and (np.median(sized, axis=0) > 2).all():
         return True
     # Boxes as shares of the image look like any other probabilities, so the graph must vouch for them.
-    maker = evidence.maker(name)
+    maker = run.maker(name)
     parts = [value.producer() for value in maker.inputs if value] if maker and maker.op_type == "Concat" else []
     squashed = [part is not None and part.op_type == "Sigmoid" for part in parts]
     return len(table) >= FIXED_LIST_ROWS and within(table[:, :4], -0.5, 2) and squashed[:2] == [False, True]

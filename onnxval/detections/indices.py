@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxval.detections.evidence import Evidence, source, suppression_indices
 from onnxval.detections.lists import by_image
-from onnxval.detections.rows import ORDERS, Format, Misfit, Rows, corners, numbers, per_row, row_shape
+from onnxval.detections.rows import ORDERS, Format, FormatMismatch, Rows, corners, numbers, per_row, row_shape
+from onnxval.detections.sample_run import SampleRun, source, suppression_indices
 from onnxval.load.model import Value
 from onnxval.numerics.margins import widen
 
@@ -37,7 +37,7 @@ class Indices(Format):
     def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
         selected = numbers(outputs, self.output)
         if self.whole and selected.shape[-1:] != (3,):
-            raise Misfit(f"{self.output!r} has shape {list(selected.shape)}")
+            raise FormatMismatch(f"{self.output!r} has shape {list(selected.shape)}")
         table = selected.reshape(-1, 3 if self.whole else 1).astype(np.int64)
         real = (table >= 0).all(axis=1)
         columns = {name: per_row(outputs, name, (len(table),))[real] for name in self.extras}
@@ -58,46 +58,46 @@ class Indices(Format):
                 rows = replace(rows, scores=widen(scores), score_type=scores.dtype)
                 rows.columns[self.scores] = scores
         except IndexError as error:
-            raise Misfit(f"{self.output!r} points outside the boxes") from error
+            raise FormatMismatch(f"{self.output!r} points outside the boxes") from error
         rows = replace(rows, columns={name: column for name, column in rows.columns.items() if name in self.outputs})
         return by_image(rows, images, np.ones(len(rows), bool))
 
 
-def recognise(evidence: Evidence) -> Format | None:
-    for name, array in evidence.tensors("output").items():
-        node, column = suppression_indices(evidence.value(name)) or (None, None)
+def recognise(run: SampleRun) -> Format | None:
+    for name, array in run.tensors("output").items():
+        node, column = suppression_indices(run.value(name)) or (None, None)
         whole = column is None and array.shape[-1:] == (3,)
-        if not (node and (whole or column == 2)) and not (evidence.asked and "int" in array.dtype.name):
+        if not (node and (whole or column == 2)) and not (run.asked and "int" in array.dtype.name):
             continue
-        boxes, scores = (evidence.roles.get(role) for role in ("boxes", "scores"))
+        boxes, scores = (run.roles.get(role) for role in ("boxes", "scores"))
         order = "yxyx"
         if node is not None:
-            visible = _visible(evidence)
+            visible = _visible(run)
             boxes, scores = (
                 given or (visible.get(source(value, {"Identity", "Cast", "Unsqueeze"})) if value else None)
                 for given, value in zip((boxes, scores), node.inputs, strict=False)
             )
             order = "cxcywh" if node.attributes.get_int("center_point_box", 0) else order
-        if not whole and not _is_one_list(evidence, scores):
+        if not whole and not _is_one_list(run, scores):
             boxes = scores = None
         rows = (array.size // 3 if whole else array.size,)
         extras = [
             other
-            for other, values in evidence.tensors().items()
-            if other != name and node in evidence.selectors(other) and row_shape(values.shape, rows) is not None
+            for other, values in run.tensors().items()
+            if other != name and node in run.selectors(other) and row_shape(values.shape, rows) is not None
         ]
-        accounted = [name, *extras, *(other for other in (boxes, scores) if other and other in evidence.outputs)]
-        return Indices(name, whole, boxes, scores, evidence.roles.get("order", order), extras, accounted)
+        accounted = [name, *extras, *(other for other in (boxes, scores) if other and other in run.outputs)]
+        return Indices(name, whole, boxes, scores, run.roles.get("order", order), extras, accounted)
     return None
 
 
-def _visible(evidence: Evidence) -> dict[object, str]:
+def _visible(run: SampleRun) -> dict[object, str]:
     """The name under which each tensor can be seen from outside the graph."""
-    values = [*(v for v in evidence.model.graph.inputs if v.name in evidence.inputs), *evidence.model.graph.outputs]
+    values = [*(v for v in run.model.graph.inputs if v.name in run.inputs), *run.model.graph.outputs]
     return {source(value, {"Identity", "Cast", "Unsqueeze"}): value.name or "" for value in values}
 
 
-def _is_one_list(evidence: Evidence, scores: str | None) -> bool:
+def _is_one_list(run: SampleRun, scores: str | None) -> bool:
     """Box indices alone say which box only if there is one image and one class."""
-    array = {**evidence.inputs, **evidence.outputs}.get(scores or "")
+    array = {**run.inputs, **run.outputs}.get(scores or "")
     return array is not None and array.size == array.shape[-1]

@@ -9,28 +9,28 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxval.detections.companions import companions, is_count
-from onnxval.detections.evidence import (
-    BOX_NAME,
-    Evidence,
-    ancestors,
-    are_corners,
-    are_scores,
-    named,
-    source,
-)
 from onnxval.detections.rows import (
     DEFAULT_IOU_THRESHOLD,
     DEFAULT_SCORE_THRESHOLD,
     MAX_DETECTIONS,
     ORDERS,
     Format,
-    Misfit,
+    FormatMismatch,
     Rows,
     corners,
     numbers,
     per_row,
 )
+from onnxval.detections.sample_run import (
+    BOX_NAME,
+    SampleRun,
+    ancestors,
+    are_corners,
+    are_scores,
+    named,
+    source,
+)
+from onnxval.detections.side_outputs import is_count, side_outputs
 from onnxval.load.model import Value
 from onnxval.numerics.margins import Array, widen
 
@@ -60,7 +60,7 @@ class Lists(Format):
     def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
         boxes = numbers(outputs, self.boxes)
         if boxes.ndim not in (2, 3) or boxes.shape[-1] not in (4, 5):
-            raise Misfit(f"{self.boxes!r} has shape {list(boxes.shape)}")
+            raise FormatMismatch(f"{self.boxes!r} has shape {list(boxes.shape)}")
         lead = boxes.shape[:-1]
         boxes = boxes.reshape(-1, boxes.shape[-1])
         parts = {role: per_row(outputs, name, lead) for role, name in self.roles.items() if role != "count"}
@@ -85,7 +85,7 @@ class Lists(Format):
         if "count" in self.roles:
             counts = numbers(outputs, self.roles["count"])
             if not is_count(counts, lead):
-                raise Misfit(f"{self.roles['count']!r} is not one whole number for each image")
+                raise FormatMismatch(f"{self.roles['count']!r} is not one whole number for each image")
             real &= (np.arange(lead[-1]) < counts.reshape(-1, 1)).ravel()
         if images is None or batch > 1:
             images = np.repeat(np.arange(batch), lead[-1])
@@ -107,21 +107,21 @@ class Batch(Format):
     def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
         found = [rows for image in self.images for rows in image.read(inputs, outputs)]
         if len({len(rows.columns) for rows in found}) > 1:
-            raise Misfit("the images have different outputs")
+            raise FormatMismatch("the images have different outputs")
         return [replace(r, columns=dict(zip(found[0].columns, r.columns.values(), strict=True))) for r in found]
 
 
-def recognise(evidence: Evidence) -> Format | None:
-    names = list(evidence.outputs)
-    count = sum(_is_box_shaped(array) for array in evidence.floats().values())
-    if count > 1 and len(names) >= 2 * count and len(names) % count == 0 and not evidence.roles:
+def recognise(run: SampleRun) -> Format | None:
+    names = list(run.outputs)
+    count = sum(_is_box_shaped(array) for array in run.floats().values())
+    if count > 1 and len(names) >= 2 * count and len(names) % count == 0 and not run.roles:
         size = len(names) // count
-        groups = [{name: evidence.outputs[name] for name in names[at : at + size]} for at in range(0, len(names), size)]
-        images = [_recognise_one(replace(evidence, outputs=group)) for group in groups]
+        groups = [{name: run.outputs[name] for name in names[at : at + size]} for at in range(0, len(names), size)]
+        images = [_recognise_one(replace(run, outputs=group)) for group in groups]
         found = [image for image in images if image and image.score_threshold is None]
         if len(found) == count and len({tuple(image.roles) for image in found}) == 1:
             return Batch(found)
-    return _recognise_one(evidence)
+    return _recognise_one(run)
 
 
 def is_padding(rows: Rows) -> Array:
@@ -133,28 +133,28 @@ def is_padding(rows: Rows) -> Array:
 
 def by_image(rows: Rows, images: Array, real: Array, batch: int = 1) -> list[Rows]:
     if not ((images >= 0) & (images < _LARGEST_BATCH) & (images == np.rint(images)))[real].all():
-        raise Misfit("an image index is not a small whole number")
+        raise FormatMismatch("an image index is not a small whole number")
     count = max(batch, int(images[real].max(initial=0)) + 1)
     return [rows.take(np.flatnonzero(real & (images == image))) for image in range(count)]
 
 
-def leave_cuts_outside(found: Format, evidence: Evidence, name: str, rows: int) -> None:
+def add_default_postprocessing(found: Format, run: SampleRun, name: str, rows: int) -> None:
     """Give a list that the graph has not filtered the cuts that its caller would apply."""
-    if not evidence.is_filtered(name) and rows >= FIXED_LIST_ROWS:
+    if not run.is_filtered(name) and rows >= FIXED_LIST_ROWS:
         found.score_threshold = DEFAULT_SCORE_THRESHOLD
-        if not evidence.selectors(name) and rows >= _ALL_ANCHORS_ROWS:
+        if not run.selectors(name) and rows >= _ALL_ANCHORS_ROWS:
             found.iou_threshold, found.limit, found.positional = DEFAULT_IOU_THRESHOLD, MAX_DETECTIONS, True
 
 
-def box_order(evidence: Evidence, name: str, boxes: Array) -> str:
+def box_order(run: SampleRun, name: str, boxes: Array) -> str:
     """The order changes where a box is shown, never whether it matches."""
-    if "order" in evidence.roles:
-        return evidence.roles["order"]
-    suppression = _suppression_of(evidence, name)
+    if "order" in run.roles:
+        return run.roles["order"]
+    suppression = _suppression_of(run, name)
     centred = suppression.attributes.get_int("center_point_box", 0) if suppression else 0
     if centred or not are_corners(boxes):
         return "cxcywh"
-    nearby = [name, *(node.outputs[0].name or "" for node in itertools.islice(ancestors(evidence.value(name)), 12))]
+    nearby = [name, *(node.outputs[0].name or "" for node in itertools.islice(ancestors(run.value(name)), 12))]
     for order in ("xyxy", "yxyx"):
         if any(named(text, order) for text in nearby):
             return order
@@ -162,38 +162,38 @@ def box_order(evidence: Evidence, name: str, boxes: Array) -> str:
     return "yxyx" if named(name, "detection_boxes") or suppression else "xyxy"
 
 
-def _suppression_of(evidence: Evidence, name: str) -> ir.Node | None:
+def _suppression_of(run: SampleRun, name: str) -> ir.Node | None:
     """The NonMaxSuppression whose own box input the output is gathered from."""
-    maker = evidence.maker(name)
+    maker = run.maker(name)
     if maker is None or not maker.op_type.startswith("Gather") or maker.inputs[0] is None:
         return None
     table = source(maker.inputs[0], {"Squeeze", "Reshape", "Identity"})
-    nodes = (node for node in evidence.selectors(name) if node.op_type == "NonMaxSuppression")
+    nodes = (node for node in run.selectors(name) if node.op_type == "NonMaxSuppression")
     return next((node for node in nodes if node.inputs[0] in (table, maker.inputs[0])), None)
 
 
-def _recognise_one(evidence: Evidence) -> Lists | None:
-    shaped = {name: array for name, array in evidence.tensors("boxes").items() if _is_box_shaped(array)}
-    ranked = sorted(shaped, key=lambda name: (not named(name, "box|det"), -len(evidence.selectors(name))))
+def _recognise_one(run: SampleRun) -> Lists | None:
+    shaped = {name: array for name, array in run.tensors("boxes").items() if _is_box_shaped(array)}
+    ranked = sorted(shaped, key=lambda name: (not named(name, "box|det"), -len(run.selectors(name))))
     for name in ranked:
         boxes = widen(shaped[name])
-        roles, extras = companions(evidence, name, boxes)
-        if evidence.asked or _bears_out(evidence, name, boxes, roles):
-            found = Lists(name, box_order(evidence, name, boxes[..., :4]), roles, extras)
+        roles, extras = side_outputs(run, name, boxes)
+        if run.asked or _are_detections(run, name, boxes, roles):
+            found = Lists(name, box_order(run, name, boxes[..., :4]), roles, extras)
             if "scores" in roles or boxes.shape[-1] == 5:
-                leave_cuts_outside(found, evidence, name, boxes.shape[-2])
+                add_default_postprocessing(found, run, name, boxes.shape[-2])
             return found
     return None
 
 
-def _bears_out(evidence: Evidence, name: str, boxes: Array, roles: dict[str, str]) -> bool:
+def _are_detections(run: SampleRun, name: str, boxes: Array, roles: dict[str, str]) -> bool:
     scores = boxes[..., 4] if boxes.shape[-1] == 5 else None
     if scores is None and "scores" in roles:
-        scores = widen(evidence.outputs[roles["scores"]])
+        scores = widen(run.outputs[roles["scores"]])
     ordered = are_corners(boxes[..., :4])
-    if evidence.follows(name, "NonMaxSuppression"):
-        gathered = evidence.made_by(name, "Gather", "GatherND", "GatherElements", "Compress")
-        return named(name, BOX_NAME) or bool(_suppression_of(evidence, name)) or (ordered and (gathered or bool(roles)))
+    if run.follows(name, "NonMaxSuppression"):
+        gathered = run.made_by(name, "Gather", "GatherND", "GatherElements", "Compress")
+        return named(name, BOX_NAME) or bool(_suppression_of(run, name)) or (ordered and (gathered or bool(roles)))
     if scores is None or not are_scores(scores):
         return False
     if named(name, BOX_NAME):
@@ -207,5 +207,5 @@ def _is_box_shaped(array: Array) -> bool:
 
 def _vector(parts: dict[str, Array], role: str, count: int) -> Array | None:
     if role in parts and parts[role].size != count:
-        raise Misfit(f"the {role} are not one number for each box")
+        raise FormatMismatch(f"the {role} are not one number for each box")
     return widen(parts[role]).reshape(count) if role in parts else None

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxval.detections import wording
-from onnxval.detections.evidence import Evidence
 from onnxval.detections.outcome import Outcome, Values
+from onnxval.detections.sample_run import SampleRun
 from onnxval.numerics.margins import Array, Site, coarsest, counted, element_at, is_float, noise_near, smallest, widen
 from onnxval.report import Change, ChangeKind, Detection, DetectionReport, Flip
 
@@ -104,16 +104,16 @@ def _flip(maps: tuple[Array, Array], position: int, threshold: float, near: bool
     return _site(maps).crossing("score", element, subject, values, threshold, noun="threshold", near=near)
 
 
-def recognise(evidence: Evidence, threshold: float | None) -> PixelMap | None:
-    for name, array in evidence.tensors("output").items():
-        if array.ndim < 2 or not (evidence.asked or _is_image_shaped(array)):
+def recognise(run: SampleRun, threshold: float | None) -> PixelMap | None:
+    for name, array in run.tensors("output").items():
+        if array.ndim < 2 or not (run.asked or _is_image_shaped(array)):
             continue
-        if evidence.made_by(name, *_COMPARISONS) or (evidence.asked and not is_float(array) and threshold is None):
+        if run.made_by(name, *_COMPARISONS) or (run.asked and not is_float(array) and threshold is None):
             return PixelMap(name, None)
-        if evidence.asked or (threshold is not None and is_float(array)):
+        if run.asked or (threshold is not None and is_float(array)):
             return PixelMap(name, _DEFAULT_THRESHOLD if threshold is None else threshold)
-        is_plane = array.ndim == 4 and array.shape[1] == 1 and len(evidence.outputs) == 1
-        if is_plane and is_float(array) and evidence.made_by(name, "Sigmoid"):
+        is_plane = array.ndim == 4 and array.shape[1] == 1 and len(run.outputs) == 1
+        if is_plane and is_float(array) and run.made_by(name, "Sigmoid"):
             return PixelMap(name, _DEFAULT_THRESHOLD, _GUESSED_SHARE)
     return None
 

@@ -28,7 +28,7 @@ ORDERS = {
 }
 
 
-class Misfit(Exception):
+class FormatMismatch(Exception):
     """The outputs do not have the shapes or types of the format."""
 
 
@@ -85,13 +85,13 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
-        """The rows of each image of the batch. Raises Misfit."""
+        """The rows of each image of the batch. Raises FormatMismatch."""
 
 
 def numbers(values: Mapping[str, Value], name: str) -> Array:
     value = values.get(name)
     if not isinstance(value, np.ndarray) or not (is_number(value) or value.dtype == bool):
-        raise Misfit(f"{name!r} is not a tensor of numbers")
+        raise FormatMismatch(f"{name!r} is not a tensor of numbers")
     return value
 
 
@@ -109,7 +109,7 @@ def per_row(outputs: Mapping[str, Value], name: str, lead: tuple[int, ...]) -> A
     array = numbers(outputs, name)
     rest = row_shape(array.shape, lead)
     if rest is None:
-        raise Misfit(f"{name!r}, of shape {list(array.shape)}, has no row for each of {math.prod(lead)} boxes")
+        raise FormatMismatch(f"{name!r}, of shape {list(array.shape)}, has no row for each of {math.prod(lead)} boxes")
     return array.reshape(math.prod(lead), *rest)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from onnxval.detections import wording
 from onnxval.detections.matching import SAME_MASK_IOU, Pairs, allowed_shift, mask_overlap, pair_up, relabelled, shift
 from onnxval.detections.outcome import Outcome, Values
-from onnxval.detections.outside import Cuts, Outside, counting
-from onnxval.detections.rows import Format, Misfit, Rows
+from onnxval.detections.postprocessing import PostprocessedImage, Postprocessing, result_rows
+from onnxval.detections.rows import Format, FormatMismatch, Rows
 from onnxval.numerics.boxes import iou
 from onnxval.numerics.margins import Array, counted
 from onnxval.report import Change, ChangeKind, DetectionReport
@@ -24,7 +24,7 @@ _NOMINAL_SIZE = 1024
 @dataclass
 class SetReader:
     format: Format
-    cuts: Cuts
+    postprocessing: Postprocessing
     # False until a detection has shown that a guessed format reads the model rightly.
     proven: bool = True
 
@@ -34,8 +34,8 @@ class SetReader:
 
     @property
     def assumed(self) -> str:
-        steps = [] if self.cuts.score is None else [f"score cut {self.cuts.score:g}"]
-        steps += [] if self.cuts.iou is None else [f"NMS at IoU {self.cuts.iou:g}"]
+        steps = [] if self.postprocessing.score is None else [f"score cut {self.postprocessing.score:g}"]
+        steps += [] if self.postprocessing.iou is None else [f"NMS at IoU {self.postprocessing.iou:g}"]
         return self.format.assumed + (f"; {' and '.join(steps)} applied outside the graph" if steps else "")
 
     def compare(self, inputs: Values, reference_outputs: Values, candidate_outputs: Values) -> Outcome:
@@ -44,8 +44,8 @@ class SetReader:
         with np.errstate(all="ignore"):
             try:
                 images = self._read(inputs, reference_outputs, candidate_outputs)
-            except Misfit as misfit:
-                return self._as_tensors(outcome, reference_outputs, candidate_outputs, str(misfit))
+            except FormatMismatch as mismatch:
+                return self._as_tensors(outcome, reference_outputs, candidate_outputs, str(mismatch))
             unchanged = [self._compare_image(outcome, image, rows, inputs) for image, rows in enumerate(images)]
         if not self.proven and not report.reference and not report.candidate:
             return self._as_tensors(outcome, reference_outputs, candidate_outputs, "nothing was detected")
@@ -65,13 +65,13 @@ class SetReader:
             for side in (reference, candidate):
                 side += [side[0].take(np.empty(0, np.int64))] * (max(len(reference), len(candidate)) - len(side))
         if len(reference) != len(candidate):
-            raise Misfit("the batch sizes differ")
+            raise FormatMismatch("the batch sizes differ")
         images = list(zip(reference, candidate, strict=True))
         if (
             len({tuple((name, a.shape[1:]) for name, a in rows.columns.items()) for pair in images for rows in pair})
             > 1
         ):
-            raise Misfit("the rows differ in length")
+            raise FormatMismatch("the rows differ in length")
         return images
 
     def _as_tensors(self, outcome: Outcome, reference: Values, candidate: Values, reason: str) -> Outcome:
@@ -83,13 +83,15 @@ class SetReader:
         self, outcome: Outcome, image: int, rows: tuple[Rows, Rows], inputs: Values
     ) -> tuple[Rows, Rows]:
         """Add one image to the outcome, and return its unchanged detections, row for row."""
-        selections = self.cuts.select(rows[0]), self.cuts.select(rows[1])
-        kept = counting(rows[0], selections[0]), counting(rows[1], selections[1])
+        selections = self.postprocessing.select(rows[0]), self.postprocessing.select(rows[1])
+        kept = result_rows(rows[0], selections[0]), result_rows(rows[1], selections[1])
         found, pixel, scale = _in_pixels((rows[0].take(kept[0]), rows[1].take(kept[1])), image_size(inputs))
-        outside = None
+        processed = None
         if selections[0] and selections[1]:
-            outside = Outside(image, rows, (selections[0], selections[1]), self.format.positional, pixel / scale)
-            outcome.near_flips += outside.near_flips()
+            processed = PostprocessedImage(
+                image, rows, (selections[0], selections[1]), self.format.positional, pixel / scale
+            )
+            outcome.near_flips += processed.near_flips()
 
         report = outcome.report
         detections = [[side.detection(row, image) for row in range(len(side))] for side in found]
@@ -102,9 +104,9 @@ class SetReader:
             change = Change(kind, before, None if second is None else detections[1][second])
             if change.reference and change.candidate and change.reference.box and change.candidate.box:
                 change.iou = float(iou(np.array(change.reference.box), np.array(change.candidate.box)))
-            if outside:
+            if processed:
                 places = (None if row is None else int(kept[k][row]) for k, row in enumerate((first, second)))
-                change.decision = outside.decision(*places)
+                change.decision = processed.decision(*places)
             change.description = wording.describe(change, detail)
             report.changes.append(change)
             setattr(report, kind, getattr(report, kind) + 1)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxval.detections.evidence import BOX_NAME, Evidence, are_corners, are_scores, are_whole, named, within
-from onnxval.detections.lists import by_image, is_padding, leave_cuts_outside
-from onnxval.detections.rows import ORDERS, Format, Misfit, Rows, corners, numbers
+from onnxval.detections.lists import add_default_postprocessing, by_image, is_padding
+from onnxval.detections.rows import ORDERS, Format, FormatMismatch, Rows, corners, numbers
+from onnxval.detections.sample_run import BOX_NAME, SampleRun, are_corners, are_scores, are_whole, named, within
 from onnxval.load.model import Value
 from onnxval.numerics.margins import Array, widen
 
@@ -43,14 +43,14 @@ class Table(Format):
     def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
         array = numbers(outputs, self.output)
         if array.ndim < 2 or not _has_width(array, self.layout, self.has_more):
-            raise Misfit(f"{self.output!r} has shape {list(array.shape)}")
+            raise FormatMismatch(f"{self.output!r} has shape {list(array.shape)}")
         fields = _fields(array, self.layout)
         columns = {self.output: fields["box"], f"{self.output} (scores)": fields["score"]}
         if self.has_more:
             columns[f"{self.output} (other columns)"] = fields["more"]
         labels = widen(fields["label"]) if "label" in fields else None
         if labels is not None and not are_whole(labels):
-            raise Misfit(f"the labels in {self.output!r} are not whole numbers")
+            raise FormatMismatch(f"the labels in {self.output!r} are not whole numbers")
         rows = Rows(
             corners(fields["box"], self.order),
             widen(fields["score"]),
@@ -66,33 +66,33 @@ class Table(Format):
         return by_image(rows, np.repeat(np.arange(batch), array.shape[-2]), ~is_padding(rows), batch)
 
 
-def recognise(evidence: Evidence) -> Format | None:
-    for name, array in evidence.floats("output").items():
+def recognise(run: SampleRun) -> Format | None:
+    for name, array in run.floats("output").items():
         if not 2 <= array.ndim <= 4:
             continue
-        found = _recognise_one(evidence, name, array)
+        found = _recognise_one(run, name, array)
         if found:
-            leave_cuts_outside(found, evidence, name, array.shape[-2])
+            add_default_postprocessing(found, run, name, array.shape[-2])
             return found
     return None
 
 
-def _recognise_one(evidence: Evidence, name: str, array: Array) -> Table | None:
-    order = evidence.roles.get("order", "xyxy")
-    if "columns" in evidence.roles:
-        layout = tuple(evidence.roles["columns"].split("+"))
+def _recognise_one(run: SampleRun, name: str, array: Array) -> Table | None:
+    order = run.roles.get("order", "xyxy")
+    if "columns" in run.roles:
+        layout = tuple(run.roles["columns"].split("+"))
         has_more = _has_width(array, layout, True)
         return Table(name, layout, order, has_more) if has_more or _has_width(array, layout, False) else None
-    suppressed = evidence.follows(name, "NonMaxSuppression")
-    vouched = evidence.asked or suppressed or named(name, f"{BOX_NAME}|detection")
+    suppressed = run.follows(name, "NonMaxSuppression")
+    vouched = run.asked or suppressed or named(name, f"{BOX_NAME}|detection")
     options = [(layout, False) for layout in LAYOUTS if _has_width(array, layout, False)]
-    if (evidence.asked or suppressed) and _has_width(array, LAYOUTS[0], True):
+    if (run.asked or suppressed) and _has_width(array, LAYOUTS[0], True):
         options.append((LAYOUTS[0], True))
     for layout, has_more in options:
         fields = _fields(array, layout)
-        if _fits(fields, order) and (vouched or _is_telling(fields)):
+        if _fits(fields, order) and (vouched or _is_unmistakable(fields)):
             return Table(name, layout, order, has_more)
-    return Table(name, options[0][0], order, options[0][1]) if evidence.asked and options else None
+    return Table(name, options[0][0], order, options[0][1]) if run.asked and options else None
 
 
 def _fits(fields: dict[str, Array], order: str) -> bool:
@@ -100,7 +100,7 @@ def _fits(fields: dict[str, Array], order: str) -> bool:
     return whole and are_scores(fields["score"]) and (order.endswith("wh") or are_corners(fields["box"]))
 
 
-def _is_telling(fields: dict[str, Array]) -> bool:
+def _is_unmistakable(fields: dict[str, Array]) -> bool:
     """Whether chance is no explanation: whole labels beside fractional scores, and boxes that have a size."""
     real = np.isfinite(fields["box"]).all(axis=1) & (fields["score"] > 0)
     boxes = fields["box"][real]

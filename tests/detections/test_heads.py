@@ -114,3 +114,24 @@ def test_dense_anchors_with_a_background_class(compared):
     outcome = compared({"boxes": boxes} | scores(0.71), scores(0.69), score_threshold=0.7)
     (change,) = outcome.report.changes
     assert (outcome.report.format, change.reference.label, change.decision.kind) == ("anchors", 1, "score")
+
+
+@pytest.mark.parametrize(("score", "close"), [(0.2499, True), (0.002, False)])
+def test_a_cut_outside_the_graph_knows_a_close_call(compared, score, close):
+    (flip,) = compared(yolo(8, (7, 200, 2, 0.2501)), yolo(8, (7, 200, 2, score))).flips
+    assert (flip.node, flip.close) == ("score cut", close)
+
+
+def test_a_far_score_is_no_near_flip(compared):
+    assert compared(yolo(8, (7, 200, 2, 0.2501)), yolo(8, (7, 200, 2, 0.8))).near_flips == []
+
+
+def test_a_map_shows_a_far_pixel_before_a_close_one(compared):
+    def flips(*pixels):
+        reference, candidate = (np.pad(f32([[row]]), ((0, 0), (0, 3), (0, 2))) for row in ([0.501, 0.501], pixels))
+        outcome = compared({"y": reference}, {"y": candidate}, "map")
+        return [(flip.element, flip.close) for flip in outcome.flips], len(outcome.near_flips)
+
+    assert flips(0.499, 0.499) == ([([0, 0, 0], True)], 0)
+    assert flips(0.499, 0.1) == ([([0, 0, 1], False)], 0)
+    assert (flips(0.51, 0.501), flips(0.9, 0.9)) == (([], 1), ([], 0))

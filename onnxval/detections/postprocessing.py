@@ -20,7 +20,9 @@ _NEAR_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Cuts:
+class Postprocessing:
+    """The score cut, the IoU threshold of suppression and the most detections kept; None skips a step."""
+
     score: float | None
     iou: float | None
     limit: int | None
@@ -33,7 +35,7 @@ class Cuts:
         return Selection(rows.boxes, rows.scores, np.empty(0, np.int64), score, iou, self.limit, rows.labels).run()
 
 
-def counting(rows: Rows, selection: Selection | None) -> Array:
+def result_rows(rows: Rows, selection: Selection | None) -> Array:
     """The rows that are results. A NaN score may stand for anything, so it counts."""
     if selection is None:
         return np.arange(len(rows))
@@ -41,7 +43,7 @@ def counting(rows: Rows, selection: Selection | None) -> Array:
 
 
 @dataclass(frozen=True)
-class Outside:
+class PostprocessedImage:
     """One image's rows on both sides, with what was selected from them."""
 
     image: int

@@ -17,13 +17,13 @@ SCORE_NAME = "score|conf|prob"
 LABEL_NAME = "label|class|cls|categor"
 
 _FILTERS = {"NonMaxSuppression", "NonZero", "Compress"}
-_RESHAPERS = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
-_REQUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
+RESHAPERS = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
+REQUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
 _PICKERS = {"Gather", "GatherElements", "GatherND", "Compress", "Slice", "Transpose", "Concat", "Div"}
 
 
 @dataclass
-class Evidence:
+class SampleRun:
     """A model with one sample's inputs and outputs. `roles` holds what the user said, such as boxes=output0."""
 
     model: Model
@@ -48,7 +48,7 @@ class Evidence:
 
     def maker(self, name: str) -> ir.Node | None:
         """The node that computed an output, looking through changes of shape and type."""
-        return source(self.value(name), _RESHAPERS | _REQUANTIZERS).producer()
+        return source(self.value(name), RESHAPERS | REQUANTIZERS).producer()
 
     def made_by(self, name: str, *op_types: str) -> bool:
         node = self.maker(name)
@@ -73,7 +73,7 @@ def named(name: str, pattern: str) -> bool:
     return re.search(pattern, name, re.IGNORECASE) is not None
 
 
-def source(value: ir.Value, through: set[str] = _RESHAPERS) -> ir.Value:
+def source(value: ir.Value, through: set[str] = RESHAPERS) -> ir.Value:
     while (node := value.producer()) and node.op_type in through and node.inputs[0] is not None:
         value = node.inputs[0]
     return value
@@ -81,7 +81,7 @@ def source(value: ir.Value, through: set[str] = _RESHAPERS) -> ir.Value:
 
 def row_source(value: ir.Value) -> ir.Node | None:
     """The node that made the numbers from which a value was picked."""
-    node = source(value, _RESHAPERS | _PICKERS).producer()
+    node = source(value, RESHAPERS | _PICKERS).producer()
     return node and _chooser(node)
 
 
@@ -132,7 +132,7 @@ def _chooser(node: ir.Node) -> ir.Node:
     """Each output may have a Compress or a NonZero of its own, but they share the node that makes the mask."""
     if node.op_type not in ("Compress", "NonZero") or (mask := node.inputs[-1]) is None:
         return node
-    return source(mask, _RESHAPERS | {"Expand"}).producer() or node
+    return source(mask, RESHAPERS | {"Expand"}).producer() or node
 
 
 def _is_top_k(node: ir.Node) -> bool:

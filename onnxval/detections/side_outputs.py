@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxval.detections.evidence import (
+from onnxval.detections.rows import row_shape
+from onnxval.detections.sample_run import (
     LABEL_NAME,
     SCORE_NAME,
-    Evidence,
+    SampleRun,
     are_scores,
     are_whole,
     named,
     row_source,
     suppression_indices,
 )
-from onnxval.detections.rows import row_shape
 from onnxval.load.lineage import upstream
 from onnxval.numerics.margins import Array, is_float, widen
 
@@ -28,21 +28,21 @@ _ROW_INDEX_NAME = f"^({_INDEX_NAME})|keep|select|nms|top|anchor|prior|proposal|q
 _SMALLEST_MASK_SIDE = 14
 
 
-def companions(evidence: Evidence, boxes_name: str, boxes: Array) -> tuple[dict[str, str], list[str]]:
+def side_outputs(run: SampleRun, boxes_name: str, boxes: Array) -> tuple[dict[str, str], list[str]]:
     """The role of each output that has a row for every box, and those that have rows but no known role."""
     lead = boxes.shape[:-1]
-    roles = {role: name for role, name in evidence.roles.items() if role not in ("boxes", "order")}
+    roles = {role: name for role, name in run.roles.items() if role not in ("boxes", "order")}
     in_boxes = {"scores"} if boxes.shape[-1] == 5 else set()
     extras = []
-    selectors = evidence.selectors(boxes_name)
-    others = {name: array for name, array in evidence.tensors().items() if name != boxes_name}
+    selectors = run.selectors(boxes_name)
+    others = {name: array for name, array in run.tensors().items() if name != boxes_name}
     for name in sorted(others, key=lambda name: not named(name, f"{SCORE_NAME}|{LABEL_NAME}")):
         array, rest = others[name], row_shape(others[name].shape, lead)
         taken = {*roles, *in_boxes}
-        if is_count(array, lead) and _counts_rows(evidence, name, selectors):
+        if is_count(array, lead) and _counts_rows(run, name, selectors):
             roles.setdefault("count", name)
-        elif rest is not None and _chosen_alike(evidence, name, selectors):
-            role = _role(evidence, name, array, rest, taken)
+        elif rest is not None and _chosen_alike(run, name, selectors):
+            role = _role(run, name, array, rest, taken)
             if role and role not in taken:
                 roles[role] = name
             elif selectors:
@@ -55,21 +55,21 @@ def is_count(array: Array, lead: tuple[int, ...]) -> bool:
     return array.size == (lead[0] if len(lead) == 2 else 1) and array.dtype != bool and are_whole(widen(array))
 
 
-def _counts_rows(evidence: Evidence, name: str, selectors: frozenset[ir.Node]) -> bool:
+def _counts_rows(run: SampleRun, name: str, selectors: frozenset[ir.Node]) -> bool:
     """`num_dets` says what it counts; `num_faces` must be computed from the choice of the boxes."""
     if not named(name, _COUNT_NAME):
         return False
-    return named(name, _COUNT_OF_ROWS_NAME) or not selectors.isdisjoint(upstream([evidence.value(name).producer()]))
+    return named(name, _COUNT_OF_ROWS_NAME) or not selectors.isdisjoint(upstream([run.value(name).producer()]))
 
 
-def _chosen_alike(evidence: Evidence, name: str, selectors: frozenset[ir.Node]) -> bool:
+def _chosen_alike(run: SampleRun, name: str, selectors: frozenset[ir.Node]) -> bool:
     """Whether an output's rows are those of the boxes, and do not merely number the same in this sample."""
-    own = evidence.selectors(name)
+    own = run.selectors(name)
     return own >= selectors or (bool(own) and named(name, f"{SCORE_NAME}|{LABEL_NAME}|mask"))
 
 
-def _role(evidence: Evidence, name: str, array: Array, rest: tuple[int, ...], taken: set[str]) -> str | None:
-    indices = suppression_indices(evidence.value(name))
+def _role(run: SampleRun, name: str, array: Array, rest: tuple[int, ...], taken: set[str]) -> str | None:
+    indices = suppression_indices(run.value(name))
     if indices and (indices[1] is not None or rest == (3,)):
         return {None: "indices", 0: "images", 1: "labels", 2: "anchors"}[indices[1]]
     if rest:
@@ -77,7 +77,7 @@ def _role(evidence: Evidence, name: str, array: Array, rest: tuple[int, ...], ta
     if array.dtype == bool:
         return None
     if not is_float(array):
-        return _integer_role(evidence, name)
+        return _integer_role(run, name)
     if named(name, SCORE_NAME):
         return "scores"
     if named(name, LABEL_NAME) or "scores" in taken:
@@ -92,11 +92,11 @@ def _are_masks(name: str, array: Array, rest: tuple[int, ...]) -> bool:
     return len(rest) == 2 and min(rest) >= _SMALLEST_MASK_SIDE and are_scores(widen(array))
 
 
-def _integer_role(evidence: Evidence, name: str) -> str:
+def _integer_role(run: SampleRun, name: str) -> str:
     if named(name, LABEL_NAME):
         return "labels"
     if named(name, "batch|image"):
         return "images"
     # The same detection may have another row number on each side, so these are never compared.
-    is_row_number = named(name, _ROW_INDEX_NAME) or row_source(evidence.value(name)) in evidence.selectors(name)
+    is_row_number = named(name, _ROW_INDEX_NAME) or row_source(run.value(name)) in run.selectors(name)
     return "anchors" if named(name, _INDEX_NAME) and is_row_number else "labels"
