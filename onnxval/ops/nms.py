@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from onnxval.numerics.margins import MAX_FLIPS, Array, Site, counted, widen
 from onnxval.numerics.selection import Cause, Selection, SelectionPair
 from onnxval.ops.core.allowances import nan_input
 from onnxval.ops.core.call import Call
-from onnxval.ops.core.choices import OTHER_CHOICE
+from onnxval.ops.core.choices import BY_INDEX, OTHER_CHOICE
 from onnxval.ops.core.cutting import Axes
 from onnxval.ops.core.decision import Decision, Observed, is_score_of
 from onnxval.ops.core.element_types import covering, require
@@ -69,10 +70,25 @@ def _allowance(call: Call) -> Estimate:
 
 def _chosen_boxes(call: Call, estimates: Sequence[Estimate], observed: Sequence[Any]) -> list[Estimate]:
     expected, rows = estimates[0].held, observed[0]
-    if rows is None or rows.dtype != torch.int64 or rows.shape[1:] != (3,) or torch.equal(rows, expected):
+    if rows is None or rows.dtype != torch.int64 or rows.shape[1:] != (3,):
         return list(estimates)
-    is_valid = _is_valid_suppression(call, to_numpy(rows))
-    return [Estimate(rows, ir.DataType.INT64, note=OTHER_CHOICE)] if is_valid else list(estimates)
+    if torch.equal(rows, expected):
+        return [replace(estimates[0], reading=BY_INDEX if _has_ties(to_numpy(call[1].held), to_numpy(rows)) else None)]
+    if not _is_valid_suppression(call, to_numpy(rows)):
+        return list(estimates)
+    reading = "it decides equal scores, or a score or an IoU on its threshold, the other way"
+    return [Estimate(rows, ir.DataType.INT64, note=OTHER_CHOICE, reading=reading)]
+
+
+def _has_ties(scores: Array, rows: Array) -> bool:
+    """Whether a box that was kept has the score of another in its image and class."""
+    groups = rows[:, 0] * scores.shape[1] + rows[:, 1]
+    for kept in np.split(rows, np.flatnonzero(np.diff(groups)) + 1) if len(rows) else ():
+        own = scores[kept[0, 0], kept[0, 1]]
+        chosen = own[kept[:, 2]]
+        if np.isin(own[own >= chosen.min()], chosen).sum() > len(np.unique(chosen)):
+            return True
+    return False
 
 
 def _is_valid_suppression(call: Call, rows: Array) -> bool:

@@ -48,6 +48,7 @@ def check(
     """The worst of the node's observed outputs; None stands for one that was not observed.
 
     The note holds `OTHER_SIDE` where the node is right only by deciding a tie or a boundary unlike the oracle.
+    The reading says which result it gave, where ONNX permits several that differ by more than rounding.
     """
     device = _device([*estimates, *inputs])
     outputs = [to_torch(value, device) for value in observed]
@@ -62,6 +63,8 @@ def check(
     notes = [*(item.note for item in estimates), *(error.note for error in errors)]
     nothing = OwnError(provider, Difference(node.outputs[0].name or ""))
     worst = max(errors, key=lambda error: (error.allowance_used, error.difference.differing), default=nothing)
+    readings = [*(error.reading for error in errors), *(item.reading for item in estimates)]
+    worst.reading = None if worst.outside else next(filter(None, readings), None)
     if not worst.outside:
         worst.note = next(filter(None, notes), None)
         worst.precision = next((error.precision for error in errors if error.precision), None)

@@ -108,7 +108,9 @@ def _chosen_maximum(call: Call, estimates: Sequence[Estimate], observed: Sequenc
         step = sliding.dilations[axis]
         valid &= (offset >= 0) & (offset % step == 0) & (offset < sliding.kernel[axis] * step)
     valid &= ~(distance(as_numbers(call[0].held)[image, channel, *place], as_numbers(pooled.held)) > 2 * pooled.bound())
-    return [pooled, adopted(estimates[1].held, indices, valid)]
+    padded = sliding.pad(as_numbers(x), math.nan)
+    maxima = torch.stack([padded[tap] == pooled.held for tap in sliding.taps(sliding.output)]).sum(0)
+    return [pooled, adopted(estimates[1].held, indices, valid, bool((maxima > 1).any()))]
 
 
 def _pool_in_triton(

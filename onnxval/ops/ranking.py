@@ -84,15 +84,20 @@ def _chosen_top_k(call: Call, estimates: Sequence[Estimate], observed: Sequence[
         ranks = chosen.argsort(dim=axis, descending=largest, stable=True).argsort(dim=axis)
         return best.held if is_sorted else best.held.gather(axis, ranks)
 
+    def arranged(held: torch.Tensor) -> Estimate:
+        order = "sorted" if torch.equal(held, best.held) else "unsorted"
+        reading = None if is_sorted or held.shape[axis] < 2 else f"it gives the top {held.shape[axis]} {order}"
+        return Estimate(held, best.dtype, best.spread, reading=reading)
+
     if not fits(positions, indices):
         held = in_order_of(values) if fits(best, values) else best.held
-        return [Estimate(held, best.dtype, best.spread), Estimate(positions.held, positions.dtype)]
+        return [arranged(held), Estimate(positions.held, positions.dtype)]
     inside = indices.clamp(0, x.held.shape[axis] - 1)
     picked = x.held.gather(axis, inside)
     uses = torch.zeros_like(x.held, dtype=torch.int32).scatter_add_(axis, inside, torch.ones_like(inside).int())
     gap = distance(as_numbers(picked), as_numbers(in_order_of(picked)))
     valid = (inside == indices) & (uses.gather(axis, inside) == 1) & ~(gap > 2 * _reach(x, axis))
-    return [Estimate(picked, best.dtype, best.spread), adopted(positions.held, indices, valid)]
+    return [arranged(picked), adopted(positions.held, indices, valid, bool(is_sorted) and not positions.is_exact)]
 
 
 def _shortfall(call: Call) -> torch.Tensor:
@@ -114,7 +119,8 @@ def _chosen_position(call: Call, estimates: Sequence[Estimate], observed: Sequen
         return [Estimate(expected, ir.DataType.INT64)]
     inside = indices.clamp(0, call[0].held.shape[axis] - 1)
     shortfall = _shortfall(call).gather(axis, inside if call.attributes.get("keepdims", 1) else inside.unsqueeze(axis))
-    return [adopted(expected, indices, (inside == indices) & ~(shortfall.reshape(indices.shape) > 0))]
+    valid = (inside == indices) & ~(shortfall.reshape(indices.shape) > 0)
+    return [adopted(expected, indices, valid, not estimates[0].is_exact)]
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,12 @@ _AFFINE_MODES = {
     "align_corners": (0.0, 0.0),
     "tf_half_pixel_for_nn": (0.5, 0.0),
 }
+# What ONNX Runtime does, and what the specification says.
+_READINGS = {
+    "copy": ("copies an input whose shape does not change", "resamples an input whose shape does not change"),
+    "crop": ("ignores the crop of an axis with scale 1", "crops an axis with scale 1"),
+    "align_corners": ("aligns the corners by the whole output length", "aligns the corners by the fractional length"),
+}
 
 
 @dataclass(frozen=True)
@@ -336,7 +342,10 @@ def _allowance(call: Call) -> Estimate:
     assert spread is not None
     limits = torch.iinfo(x.held.dtype)
     levels = value.round().clamp(limits.min, limits.max).to(x.held.dtype)
-    return call.unrounded(levels, spread.floor() + (1 if value.ndim - 1 in resizing.axes else 2))
+    result = call.unrounded(levels, spread.floor() + (1 if value.ndim - 1 in resizing.axes else 2))
+    result.reading = "it rounds interpolated integers to the nearest"
+    result.other_reading = "it does not round interpolated integers to the nearest, which ONNX leaves open"
+    return result
 
 
 def _chosen_reading(call: Call, estimates: Sequence[Estimate], observed: Sequence[Any]) -> list[Estimate]:
@@ -359,8 +368,13 @@ def _chosen_reading(call: Call, estimates: Sequence[Estimate], observed: Sequenc
             value = value.masked_fill(along(outside.to(value.device), dim, value.ndim), literal.outside)
     spread = _nearest_spread(literal, call[0])[0] if literal.mode == "nearest" else _interpolated_spread(call, literal)
     other = call.result(value, spread, note="it follows the ONNX specification, from which ONNX Runtime departs here")
-    fits = (item for item in (estimates[0], other) if not check_output("", item, observed[0], "").outside)
-    return [next(fits, estimates[0])]
+    options = [estimates[0], other]
+    if check_output("", estimates[0], other.held, "").outside:
+        case = "align_corners" if is_fractional else "crop" if usual.all_axes != literal.all_axes else "copy"
+        ort, letter = _READINGS[case]
+        options[0] = replace(options[0], reading=f"as ONNX Runtime does, it {ort}")
+        other.reading = f"as the specification says, it {letter}"
+    return [next((item for item in options if not check_output("", item, observed[0], "").outside), estimates[0])]
 
 
 def _nearest_spread(resizing: Resizing, x: Estimate) -> tuple[torch.Tensor | None, torch.Tensor | None]:

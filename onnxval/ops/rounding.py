@@ -80,6 +80,8 @@ def _cast_allowance(call: Call) -> Estimate:
 def _cast_to_float(call: Call, x: Estimate, numbers: torch.Tensor, to: ir.DataType | None) -> Estimate:
     """A provider may also skip a Cast that narrows, and go on with the wider value."""
     result = call.unrounded(numbers, x.spread, to, relative=x.relative, floor=x.floor, ties=x.ties)
+    if x.dtype in HALF_TYPES and to not in HALF_TYPES and not x.is_exact:
+        result.other_reading = "it rounds to half precision on the way, which a provider may skip"
     if to == x.dtype or to == ir.DataType.DOUBLE:
         return result
     if to in HALF_TYPES and x.is_exact:

@@ -21,6 +21,7 @@ from onnxval.ops.core.record import Op
 # Eight roundings to float64: there the oracle is no better than the provider.
 _DOUBLE_UNIT = 2.0**-50
 _INNER_OPSET = 21
+_PAST_A_TIE = "inside a fused region, it takes a rounding tie or a boundary the other way"
 
 
 @dataclass(eq=False)
@@ -92,7 +93,9 @@ class Call:
         found = (self.op.allowance or _generic_allowance)(self)
         results = [found] if isinstance(found, Estimate) else found
         for item in self.given:
+            other_reading = item.other_reading or (None if item.ties is None else _PAST_A_TIE)
             for result in results:
+                result.other_reading = result.other_reading or other_reading
                 result.nan_is_open |= item.nan_is_open
                 if item.widening > result.widening:
                     result.precision, result.widening = item.precision, item.widening

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from onnxval.numerics.difference import Tally, as_numbers, chunks, is_float, measure, same_bits, working_type
-from onnxval.ops.core.estimates import HALF_TYPES, Estimate
+from onnxval.ops.core.estimates import HALF_TYPES, Estimate, half_unit
 from onnxval.report import Difference, OwnError
 
 # GPUs flush subnormal terms to zero, so errors this small never count.
@@ -16,13 +16,19 @@ _NEGLIGIBLE = {torch.float32: 2.0**-100, torch.float64: 2.0**-1000}
 # As relative L2: what float32 usually stays under, and what lies far above that yet far below one rounding to a half.
 _USUAL_FLOAT32 = 2.0**-20
 _BEYOND_FLOAT32 = 2.0**-17
+# An element that is off by this share of its own size plus the usual size was not merely rounded.
+_BEYOND_ROUNDING = 2.0**-14
+_KEEPS_NAN = "it passes NaN on, which ONNX does not require here"
 OTHER_SIDE = "on the other side of a rounding tie or a boundary"
 
 
 def check_output(name: str, estimate: Estimate, observed: Any, provider: str) -> OwnError:
     held = estimate.held
     if estimate.spread is None and same_bits(held, observed):
-        return OwnError(provider, Difference(name, math.prod(getattr(held, "shape", ()))))
+        # A sum is the quickest way to rule NaN out.
+        keeps_nan = estimate.nan_is_open and is_float(held) and held.sum().isnan() and held.isnan().any()
+        difference = Difference(name, math.prod(getattr(held, "shape", ())))
+        return OwnError(provider, difference, reading=_KEEPS_NAN if keeps_nan else None)
     if estimate.is_exact and not is_float(held):
         return _check_equal(measure(name, held, observed), provider)
     if not _can_subtract(held, observed):
@@ -62,11 +68,16 @@ def _check_within(name: str, estimate: Estimate, observed: Any, provider: str) -
         spread = extra[0] if extra else None
         if spread is not None:
             allowance += spread
-        shares = tally.add(start, left, right) / allowance
+        errors = tally.add(start, left, right)
+        shares = errors / allowance
         if tally.last_had_non_finite or not math.isfinite(float(allowance.max())):
             shares = _shares_with_non_finite(estimate, left, right, spread, allowance, shares)
-        if estimate.ties is not None:
-            across = extra[1] & (shares > 0.01) & (shares <= 1)
+            result.reading = result.reading or _non_finite_reading(estimate, left, right, spread)
+        if estimate.other_reading and not result.reading and _beyond_rounding(estimate, left, errors).any():
+            result.reading = estimate.other_reading
+        if estimate.ties is not None and extra[1].any():
+            far = (shares > 0.01) | ((shares > 0) & _beyond_rounding(estimate, left, errors))
+            across = extra[1] & far & (shares <= 1)
             crossed += int(across.sum())
             shares.masked_fill_(across, 0)
         used = float(shares.max())
@@ -83,6 +94,30 @@ def _check_within(name: str, estimate: Estimate, observed: Any, provider: str) -
         result.note = f"{crossed} {'element lies' if crossed == 1 else 'elements lie'} {OTHER_SIDE}"
     tally.finish(expected, actual, position)
     return result
+
+
+def _beyond_rounding(estimate: Estimate, expected: torch.Tensor, errors: torch.Tensor) -> torch.Tensor:
+    if not is_float(estimate.held):
+        return errors > 0
+    sizes = expected.abs().nan_to_num_(0, 0)
+    share = _BEYOND_ROUNDING * estimate.widening + 4 * half_unit(estimate.dtype)
+    return errors > sizes.add_(sizes.mean()).mul_(share)
+
+
+def _non_finite_reading(
+    estimate: Estimate, expected: torch.Tensor, actual: torch.Tensor, spread: torch.Tensor | None
+) -> str | None:
+    """What a side that is right made of a NaN, of an element that may be anything, or of an overflow."""
+    if estimate.nan_is_open and (nans := expected.isnan()).any():
+        numbers = actual[nans & ~actual.isnan()]
+        return f"it gives {float(numbers[0]):g} for NaN, which ONNX leaves open" if len(numbers) else _KEEPS_NAN
+    if spread is not None:
+        unknown = ~spread.isfinite() & (
+            expected.isfinite() | ((expected != actual) & ~(expected.isnan() & actual.isnan()))
+        )
+        if unknown.any():
+            return f"it gives {float(actual[unknown][0]):g} for an element of which any value is right"
+    return "it overflows to infinity" if (expected.isfinite() & actual.isinf()).any() else None
 
 
 def _shares_with_non_finite(

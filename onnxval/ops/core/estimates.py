@@ -52,6 +52,10 @@ class Estimate:
     widening: float = 1.0
     # What to say of a provider that meets this estimate, where it is not the oracle's first.
     note: str | None = None
+    # Where ONNX permits several results: what to say of a provider that gives this one, and of one that is within
+    # the spread but further from it than rounding.
+    reading: str | None = None
+    other_reading: str | None = None
     is_replayed: bool = False
 
     @classmethod
