@@ -155,34 +155,20 @@ def _gelu_in_triton(x: Tensor, *, approximate: str = "none") -> Tensor:
 # The argument times a function of it that lies between 0 and 1.
 _GATED = approximated(8, of_argument=12)
 _GELU = Op("Gelu", gelu, since=20, allowance=_GATED, triton=Triton(_gelu_in_triton))
+_SELU = unary_formula("selu", alpha=_SELU_ALPHA, gamma=_SELU_GAMMA)
+_HARD_SIGMOID = unary_formula("hard_sigmoid", alpha=0.2, beta=0.5)
+_rectified = partial(change_sign, nan_is_open=True)
 
 OPS = [
-    Op(
-        "Relu",
-        relu,
-        allowance=partial(change_sign, nan_is_open=True),
-        undefined=nan_input,
-        triton=unary_formula("relu"),
-    ),
+    Op("Relu", relu, allowance=_rectified, undefined=nan_input, triton=unary_formula("relu")),
     Op("LeakyRelu", leaky_relu, allowance=_leaky_allowance, triton=unary_formula("leaky_relu", alpha=0.01)),
     Op("PRelu", prelu, since=7, allowance=_leaky_allowance, triton=binary_formula("prelu")),
     Op("Shrink", shrink, since=9, allowance=_shrink_allowance, triton=unary_formula("shrink", lambd=0.5, bias=0.0)),
     Op("Elu", elu, allowance=TRANSCENDENTAL, triton=unary_formula("selu", alpha=1.0, gamma=1.0)),
-    Op(
-        "Selu",
-        selu,
-        since=6,
-        allowance=approximated(8, 24),
-        triton=unary_formula("selu", alpha=_SELU_ALPHA, gamma=_SELU_GAMMA),
-    ),
+    Op("Selu", selu, since=6, allowance=approximated(8, 24), triton=_SELU),
     Op("Celu", celu, since=12, allowance=TRANSCENDENTAL, triton=unary_formula("celu", alpha=1.0)),
     Op("Sigmoid", sigmoid, allowance=TRANSCENDENTAL, triton=unary_formula("sigmoid")),
-    Op(
-        "HardSigmoid",
-        hard_sigmoid,
-        allowance=approximated(2, 4),
-        triton=unary_formula("hard_sigmoid", alpha=0.2, beta=0.5),
-    ),
+    Op("HardSigmoid", hard_sigmoid, allowance=approximated(2, 4), triton=_HARD_SIGMOID),
     Op("Softplus", softplus, allowance=TRANSCENDENTAL, triton=unary_formula("softplus")),
     Op("Softsign", softsign, allowance=approximated(DIVIDED), triton=unary_formula("softsign")),
     Op("HardSwish", hard_swish, since=14, allowance=_GATED, triton=unary_formula("hard_swish")),

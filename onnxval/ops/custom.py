@@ -21,9 +21,11 @@ from onnxval.ops.core.call import Call, distance, sensitivity, total
 from onnxval.ops.core.cutting import PER_CHANNEL
 from onnxval.ops.core.element_types import require, tensors_only, widen
 from onnxval.ops.core.estimates import UNIT, Estimate
+from onnxval.ops.core.geometry import folded_indices
 from onnxval.ops.core.record import Op, Triton
 
 _FAR = 2.0**24
+_FOLDS = {"constant": "edge", "replicate": "edge", "wrap": "wrap", "reflect": "symmetric", "reflect101": "reflect"}
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4, "lanczos4": 8}
 _COORDINATE_ERROR = 4 * UNIT
 _BLEND_ERROR = 16 * UNIT
@@ -94,7 +96,8 @@ def _axis_taps(coordinates: Tensor, extent: int, count: int, border: str, dtype:
         offsets = torch.arange(1 - count // 2, 1 + count // 2, device=coordinates.device).reshape(-1, 1, 1, 1)
         wanted = coordinates.floor().long() + offsets
         weights = _weights(((coordinates - coordinates.floor()).to(dtype) - offsets).abs())
-    positions = _within(wanted, extent, border)
+    require(border in _FOLDS, f"the border {border!r}")
+    positions = folded_indices(wanted, extent, _FOLDS[border])
     return Taps(positions, (positions == wanted) | (border != "constant"), weights)
 
 
@@ -107,16 +110,6 @@ def _weights(distance: Tensor) -> Tensor:
         return torch.where(distance <= 1, inner, a * (distance - 1) * (distance - 2) ** 2)
     window = distance.sinc() * (distance / 4).sinc()
     return window / window.sum(0)
-
-
-def _within(wanted: Tensor, extent: int, border: str) -> Tensor:
-    if border == "reflect":
-        return torch.minimum(wanted % (2 * extent), (-1 - wanted) % (2 * extent))
-    if border == "reflect101":
-        period = max(2 * extent - 2, 1)
-        return torch.minimum(wanted % period, -wanted % period)
-    require(border in ("wrap", "replicate", "constant"), f"the border {border!r}")
-    return wanted % extent if border == "wrap" else wanted.clamp(0, extent - 1)
 
 
 def blend_taps(images: Tensor, sources: Tensor, down: Taps, across: Taps, outside: float) -> Tensor:

@@ -97,7 +97,7 @@ def clip(
     return y.to(x.dtype)
 
 
-def _size(item: Estimate) -> torch.Tensor:
+def _size(item: Estimate) -> Tensor:
     return as_numbers(item.held).abs().to(item.spread_type)
 
 
@@ -129,7 +129,7 @@ def _mul_allowance(call: Call) -> Estimate:
     return call.result(value, total(terms), relative)
 
 
-def _absolute_part(item: Estimate) -> torch.Tensor | None:
+def _absolute_part(item: Estimate) -> Tensor | None:
     return Estimate(item.held, item.dtype, item.spread, floor=item.floor).allowance
 
 

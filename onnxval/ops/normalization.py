@@ -140,15 +140,15 @@ class Standardised:
     def __init__(
         self,
         call: Call,
-        x: torch.Tensor,
-        carried: torch.Tensor | None,
+        x: Tensor,
+        carried: Tensor | None,
         axes: Sequence[int],
         centred: bool = True,
         lanes: Sequence[int] = LANES,
     ):
         count = math.prod(x.shape[axis] for axis in axes)
 
-        def average(terms: torch.Tensor) -> torch.Tensor:
+        def average(terms: Tensor) -> Tensor:
             return sum_over(terms, axes) / count
 
         mean = average(x.double()).to(x.dtype) if centred else x.new_zeros(())
@@ -174,7 +174,7 @@ class Standardised:
             self.error += carried * (inverse + self.inverse_error)
 
 
-def _scaled(call: Call, value: torch.Tensor, error: torch.Tensor, shape: Sequence[int] | None = None) -> Estimate:
+def _scaled(call: Call, value: Tensor, error: Tensor, shape: Sequence[int] | None = None) -> Estimate:
     """The allowance of z * scale + bias, where those two are the inputs 1 and 2, seen in `shape`."""
     scale, *bias = (item.held.abs().reshape(shape or item.held.shape) for item in call.given[1:])
     own = error * scale + sum(bias) * call.units(4, 1)

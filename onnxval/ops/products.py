@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import onnx
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from onnxval.numerics.difference import is_float
-from onnxval.ops.core.call import Call
+from onnxval.ops.core.call import Call, Rule
 from onnxval.ops.core.cutting import Axes, Cut, Shapes, attribute, input_ranks
 from onnxval.ops.core.element_types import require
 from onnxval.ops.core.estimates import Estimate
@@ -37,7 +36,7 @@ _SAMPLE = 4096
 # An allowance as large as the result is the input's doing, not cancellation's, once the input is this uncertain.
 _BLURRED = 0.01
 
-Contraction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Contraction = Callable[[Tensor, Tensor], Tensor]
 
 
 def _contract(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
@@ -260,7 +259,7 @@ def _is_softmax(operand: Estimate) -> bool:
     return abs(float(row.sum()) - 1) < 0.01 and float(row.min()) >= 0
 
 
-def _int8_noise(contract: Contraction, activations: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def _int8_noise(contract: Contraction, activations: Tensor, weights: Tensor) -> Tensor:
     """Rounding errors of activations are independent, so they add in squares: their worst case would hide any fault."""
     return contract(torch.ones_like(activations), weights.square()).sqrt_().mul_(activations.max() * _INT8_NOISE)
 
@@ -296,17 +295,20 @@ def _is_depthwise(node: onnx.NodeProto, shapes: Shapes) -> bool:
     return group > 1 and [*shapes.get(node.input[1], [])][:2] == [group, 1]
 
 
-def _conv_signature(channels: str, node: onnx.NodeProto, shapes: Shapes) -> str:
+def _conv_axes(channels: str) -> Axes:
     """`channels` names the weights' first two axes: c for the input's channels, and m for the output's."""
-    kernel = "-" * (input_ranks(node, shapes)[1] - 2)
-    if _is_depthwise(node, shapes):
-        return f"nc*,c-{kernel},c>nc*"
-    return f"n-*,--{kernel},->n-*" if attribute(node, "group", 1) > 1 else f"nc*,{channels}{kernel},m>nm*"
 
+    def signature(node: onnx.NodeProto, shapes: Shapes) -> str:
+        kernel = "-" * (input_ranks(node, shapes)[1] - 2)
+        if _is_depthwise(node, shapes):
+            return f"nc*,c-{kernel},c>nc*"
+        return f"n-*,--{kernel},->n-*" if attribute(node, "group", 1) > 1 else f"nc*,{channels}{kernel},m>nm*"
 
-def _refit_groups(node: onnx.NodeProto, cut: Cut) -> None:
-    if _is_depthwise(node, cut.shapes) and (node.input[1], 0) in cut.axes:
-        next(each for each in node.attribute if each.name == "group").i = cut.length
+    def refit(node: onnx.NodeProto, cut: Cut) -> None:
+        if _is_depthwise(node, cut.shapes) and (node.input[1], 0) in cut.axes:
+            next(each for each in node.attribute if each.name == "group").i = cut.length
+
+    return Axes(signature, refit=refit)
 
 
 def _matmul_signature(node: onnx.NodeProto, shapes: Shapes) -> str:
@@ -320,42 +322,17 @@ def _gemm_signature(node: onnx.NodeProto, shapes: Shapes) -> str:
     return f"{a},{b},{'mn' if input_ranks(node, shapes)[2:] == [2] else 'n'}>mn"
 
 
-CONV = Op(
-    "Conv",
-    conv,
-    allowance=_conv_allowance,
-    triton=Triton(_conv_in_triton),
-    axes=Axes(partial(_conv_signature, "mc"), refit=_refit_groups),
-    traits=Trait.PRODUCT,
-)
-MATMUL = Op(
-    "MatMul",
-    matmul,
-    allowance=_matmul_allowance,
-    triton=Triton("matmul.matmul"),
-    axes=Axes(_matmul_signature),
-    traits=Trait.PRODUCT,
-)
+def _product_op(op_type: str, semantics: Any, allowance: Rule, kernel: Any, axes: Axes, **fields: Any) -> Op:
+    return Op(op_type, semantics, allowance=allowance, triton=Triton(kernel), axes=axes, traits=Trait.PRODUCT, **fields)
+
+
+CONV = _product_op("Conv", conv, _conv_allowance, _conv_in_triton, _conv_axes("mc"))
+MATMUL = _product_op("MatMul", matmul, _matmul_allowance, "matmul.matmul", Axes(_matmul_signature))
 OPS = [
     CONV,
-    Op(
-        "ConvTranspose",
-        conv_transpose,
-        allowance=_conv_allowance,
-        triton=Triton(_conv_transpose_in_triton),
-        axes=Axes(partial(_conv_signature, "cm"), refit=_refit_groups),
-        traits=Trait.PRODUCT,
-    ),
+    _product_op("ConvTranspose", conv_transpose, _conv_allowance, _conv_transpose_in_triton, _conv_axes("cm")),
     MATMUL,
-    Op(
-        "Gemm",
-        gemm,
-        since=7,
-        allowance=_gemm_allowance,
-        triton=Triton(_gemm_in_triton),
-        axes=Axes(_gemm_signature),
-        traits=Trait.PRODUCT,
-    ),
+    _product_op("Gemm", gemm, _gemm_allowance, _gemm_in_triton, Axes(_gemm_signature), since=7),
     Op("Einsum", einsum, since=12, allowance=_einsum_allowance, traits=Trait.PRODUCT),
     Op("Det", det, since=11),
 ]

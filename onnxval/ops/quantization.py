@@ -215,8 +215,8 @@ def n_bit_weights(
     return weights.mul_(scales.reshape(N, -1)[:, blocks])
 
 
-def rounded_estimate(call: Call, steps: Steps, slack: torch.Tensor | None) -> Estimate:
-    def levels(part: Steps, slack: torch.Tensor | None) -> Estimate:
+def rounded_estimate(call: Call, steps: Steps, slack: Tensor | None) -> Estimate:
+    def levels(part: Steps, slack: Tensor | None) -> Estimate:
         return stepped(call, lambda value: replace(part, value=value).rounded(), part.value, slack)
 
     if slack is None or steps.dtype.kind not in "iu" or steps.value.ndim == 0:
@@ -233,7 +233,7 @@ def rounded_estimate(call: Call, steps: Steps, slack: torch.Tensor | None) -> Es
     return result
 
 
-def _broadcast(call: Call, parameter: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def _broadcast(call: Call, parameter: Tensor, like: Tensor) -> Tensor:
     return spread(parameter, like, call.attributes.get("axis", 1), call.attributes.get("block_size", 0))
 
 

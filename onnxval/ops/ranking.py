@@ -51,7 +51,7 @@ def hardmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
     return over_rows(mark_largest, x, axis, opset)
 
 
-def _reach(x: Estimate, axis: int) -> torch.Tensor:
+def _reach(x: Estimate, axis: int) -> Tensor:
     """How far any element of a row, and so each of its order statistics, may move. Rows with a NaN have no order."""
     reach = x.bound().amax(axis, keepdim=True).nan_to_num(torch.inf, torch.inf)
     return reach.masked_fill(as_numbers(x.held).isnan().any(axis, keepdim=True), torch.inf)
@@ -80,11 +80,11 @@ def _chosen_top_k(call: Call, estimates: Sequence[Estimate], observed: Sequence[
     values, indices = observed[0], observed[-1]
     is_sorted, largest = call.attributes.get("sorted", 1), bool(call.attributes.get("largest", 1))
 
-    def in_order_of(chosen: torch.Tensor) -> torch.Tensor:
+    def in_order_of(chosen: Tensor) -> Tensor:
         ranks = chosen.argsort(dim=axis, descending=largest, stable=True).argsort(dim=axis)
         return best.held if is_sorted else best.held.gather(axis, ranks)
 
-    def arranged(held: torch.Tensor) -> Estimate:
+    def arranged(held: Tensor) -> Estimate:
         order = "sorted" if torch.equal(held, best.held) else "unsorted"
         reading = None if is_sorted or held.shape[axis] < 2 else f"it gives the top {held.shape[axis]} {order}"
         return Estimate(held, best.dtype, best.spread, reading=reading)
@@ -100,7 +100,7 @@ def _chosen_top_k(call: Call, estimates: Sequence[Estimate], observed: Sequence[
     return [arranged(picked), adopted(positions.held, indices, valid, bool(is_sorted) and not positions.is_exact)]
 
 
-def _shortfall(call: Call) -> torch.Tensor:
+def _shortfall(call: Call) -> Tensor:
     """How far each element is from winning an ArgMax or ArgMin, beyond what its allowance covers."""
     x, axis = as_numbers(call[0].held), call.attributes.get("axis", 0)
     best = x.amax(axis, keepdim=True) if call.node.op_type == "ArgMax" else x.amin(axis, keepdim=True)

@@ -279,7 +279,7 @@ class Resizing:
         if is_copy or any(axis.output == 0 for axis in axes):
             self.axes = {}
 
-    def coordinates(self, axis: Axis) -> tuple[torch.Tensor, torch.Tensor]:
+    def coordinates(self, axis: Axis) -> tuple[Tensor, Tensor]:
         """Where each output index samples, and how far off that may be."""
         coordinates = source_coordinates(axis, self.transformation)
         if self.to_the_letter and self.transformation == "align_corners" and axis.output > 1:
@@ -289,7 +289,7 @@ class Resizing:
             largest = largest.clamp(min=axis.length * (abs(axis.start) if self.transformation == CROP else 0.5))
         return coordinates, largest * COORDINATE
 
-    def nearest_choices(self, axis: Axis) -> torch.Tensor:
+    def nearest_choices(self, axis: Axis) -> Tensor:
         """[ways, output]: the pixel that each usual way of computing the coordinate picks, ONNX Runtime's first.
 
         Accepting both neighbours of every whole coordinate instead would pass a half-pixel shift at scale 3.
@@ -377,7 +377,7 @@ def _chosen_reading(call: Call, estimates: Sequence[Estimate], observed: Sequenc
     return [next((item for item in options if not check_output("", item, observed[0], "").outside), estimates[0])]
 
 
-def _nearest_spread(resizing: Resizing, x: Estimate) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+def _nearest_spread(resizing: Resizing, x: Estimate) -> tuple[Tensor | None, Tensor | None]:
     """The input's allowance as moved, and the jump to the other pixel where there is a choice."""
     choices = {dim: resizing.nearest_choices(axis).to(x.held.device) for dim, axis in resizing.axes.items()}
     if x.is_exact and all((ways == ways[0]).all() for ways in choices.values()):
@@ -393,7 +393,7 @@ def _nearest_spread(resizing: Resizing, x: Estimate) -> tuple[torch.Tensor | Non
     return carried, torch.maximum(distance(lowest, own), distance(highest, own))
 
 
-def _interpolated_spread(call: Call, resizing: Resizing) -> torch.Tensor:
+def _interpolated_spread(call: Call, resizing: Resizing) -> Tensor:
     image = call[0].held.to(call[0].spread_type)
     unit, is_cubic = blend_unit(call), resizing.mode == "cubic"
     spread = call[0].bound()
@@ -411,7 +411,7 @@ def _interpolated_spread(call: Call, resizing: Resizing) -> torch.Tensor:
     return spread
 
 
-def _crop_jumps(resizing: Resizing, x: Estimate, value: torch.Tensor) -> Any:
+def _crop_jumps(resizing: Resizing, x: Estimate, value: Tensor) -> Any:
     """A sample within rounding of the image's edge may be interpolated or extrapolated."""
     on_edge = torch.zeros(value.shape, dtype=torch.bool, device=value.device)
     for dim, axis in resizing.axes.items():

@@ -165,7 +165,7 @@ def _allowance(call: Call) -> Estimate:
     ends = (rois.held.abs() * rounding + 2 * rois.bound()).reshape(-1, 2, 2).amax(1).flip(1)
     slacks = ends.T * abs(options.get("spatial_scale", 1.0)) + rounding
 
-    def pooled(image: torch.Tensor) -> torch.Tensor:
+    def pooled(image: Tensor) -> Tensor:
         return call.run(call.helds, {0: image})[0]
 
     samples = int((bins[0].grid * bins[1].grid).max().clamp(min=1))
@@ -187,7 +187,7 @@ def _allowance(call: Call) -> Estimate:
     return call.result(value, spread + jumps, ties=jumps > spread, nan_is_open=True)
 
 
-def _share_on_boundary(bins: Bins, length: int, slack: torch.Tensor) -> torch.Tensor:
+def _share_on_boundary(bins: Bins, length: int, slack: Tensor) -> Tensor:
     """For each ROI and bin, the share of its samples that may fall on either side of the in-bounds test."""
     shares = torch.zeros(len(slack), bins.count)
     for count in bins.grid[bins.grid > 0].unique():
@@ -198,7 +198,7 @@ def _share_on_boundary(bins: Bins, length: int, slack: torch.Tensor) -> torch.Te
     return shares
 
 
-def _other_grid_counts(call: Call, value: torch.Tensor, bins: tuple[Bins, Bins], slacks: torch.Tensor) -> torch.Tensor:
+def _other_grid_counts(call: Call, value: Tensor, bins: tuple[Bins, Bins], slacks: Tensor) -> Tensor:
     """A bin has ceil(size) samples, so a size within rounding of a whole number has two right answers."""
     sizes = torch.stack([axis.size * axis.count for axis in bins]).to(slacks)
     whole = torch.stack([axis.size.round() * axis.count for axis in bins]).to(slacks)

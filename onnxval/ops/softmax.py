@@ -57,7 +57,7 @@ def _allowance(call: Call) -> Estimate:
     logits, value = x.held.reshape(shape), call.run(call.values)[0]
     count = logits.shape[1]
     # The error of the logarithm of the result: the relative error of the result itself.
-    shares: list[torch.Tensor | None] = []
+    shares: list[Tensor | None] = []
     share = call.units(_SOFTMAX_UNITS, 2)
     if count <= SHORT_SUM:
         share += call.units(random_units(count) + drift_units(count))
@@ -80,7 +80,7 @@ def _allowance(call: Call) -> Estimate:
     return call.result(value, error, share, _SOFTMAX_FLOOR, nan_is_open=True)
 
 
-def _carried_log_error(logits: torch.Tensor, bound: torch.Tensor) -> torch.Tensor:
+def _carried_log_error(logits: Tensor, bound: Tensor) -> Tensor:
     """Each logit's own allowance, plus the most that all of them move the logarithm of the denominator."""
     logs = logits.double().log_softmax(1)
     return bound + (logs + bound).logsumexp(1, keepdim=True).abs_().to(bound)

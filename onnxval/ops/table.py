@@ -3,45 +3,20 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxval.ops import (
-    activations,
-    comparisons,
-    control_flow,
-    creation,
-    custom,
-    elementwise,
-    grid_sample,
-    indexing,
-    nms,
-    normalization,
-    pooling,
-    products,
-    quantization,
-    quantized,
-    ranking,
-    reductions,
-    resize,
-    roi_align,
-    rounding,
-    sequences,
-    shapes,
-    softmax,
-)
 from onnxval.ops.core.evaluation import Table
 from onnxval.ops.core.record import MICROSOFT, Op
+from onnxval.ops.quantized import known_by_name
 
-# fmt: off
-_FAMILIES = (
-    activations, comparisons, control_flow, creation, custom, elementwise, grid_sample, indexing, nms, normalization,
-    pooling, products, quantization, quantized, ranking, reductions, resize, roi_align, rounding, sequences, shapes,
-    softmax,
-)
-# fmt: on
-OPERATORS = Table(op for family in _FAMILIES for op in family.OPS)
+_FAMILIES = """
+    activations comparisons control_flow creation custom elementwise grid_sample indexing nms normalization pooling
+    products quantization quantized ranking reductions resize roi_align rounding sequences shapes softmax
+"""
+OPERATORS = Table(op for family in _FAMILIES.split() for op in importlib.import_module(f"onnxval.ops.{family}").OPS)
 evaluate = OPERATORS.evaluate
 
 
@@ -57,7 +32,7 @@ def op_named(domain: str, op_type: str, opset: int | None = None) -> Op:
     # ONNX Runtime's own versions of standard operators are of the same kind, but may take other attributes.
     if domain == MICROSOFT and (op := OPERATORS.find("", op_type)):
         return replace(op, domain=domain, semantics=None, triton=None)
-    return quantized.known_by_name(domain, op_type) or Op(op_type, domain=domain)
+    return known_by_name(domain, op_type) or Op(op_type, domain=domain)
 
 
 def is_random(node: ir.Node) -> bool:

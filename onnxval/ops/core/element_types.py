@@ -38,7 +38,7 @@ def torch_type(onnx_type: int) -> torch.dtype:
     return TORCH_TYPES[dtype.numpy()]
 
 
-def widen(tensor: torch.Tensor) -> torch.Tensor:
+def widen(tensor: Tensor) -> Tensor:
     """Half-precision floats as float32, and uint16 and uint32 as int64."""
     return tensor.to(_WORKING_TYPES.get(tensor.dtype, tensor.dtype))
 
@@ -64,18 +64,18 @@ def tensors_only(function: Callable[..., Any], inputs: Sequence[Any], keywords: 
     """The function takes torch tensors, and sequences of them, unconverted."""
     for value in inputs:
         for item in value if isinstance(value, list) else [value]:
-            if item is not None and not isinstance(item, torch.Tensor):
+            if item is not None and not isinstance(item, Tensor):
                 raise Unsupported(f"an input of type {getattr(item, 'dtype', type(item).__name__)}")
     return as_given(function, inputs, keywords)
 
 
 def computed(function: Callable[..., Any], inputs: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """Arithmetic: work in the widened type, and round once to the type of the first input."""
-    dtypes = [value.dtype for value in inputs if isinstance(value, torch.Tensor)]
+    dtypes = [value.dtype for value in inputs if isinstance(value, Tensor)]
     for dtype in dtypes:
         require(dtype not in (torch.uint64, *FLOAT8_TYPES) and not dtype.is_complex, f"arithmetic in {dtype}")
     with true_float32():
-        results = tensors_only(function, [widen(x) if isinstance(x, torch.Tensor) else x for x in inputs], keywords)
+        results = tensors_only(function, [widen(x) if isinstance(x, Tensor) else x for x in inputs], keywords)
     if not dtypes or dtypes[0] not in _WORKING_TYPES:
         return results
     return tuple(x.to(dtypes[0]) if x is not None and x.dtype == _WORKING_TYPES[dtypes[0]] else x for x in results)
@@ -90,7 +90,7 @@ def indexed(function: Callable[..., Any], inputs: Sequence[Any], keywords: dict[
 def moved(function: Callable[..., Any], inputs: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """Data movement: types for which torch has few kernels travel as signed integers of their size."""
     opaque = (*FLOAT8_TYPES, *WIDE_UNSIGNED_TYPES)
-    dtype = next((x.dtype for x in inputs if isinstance(x, torch.Tensor) and x.dtype in opaque), None)
+    dtype = next((x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype in opaque), None)
     if dtype is None:
         return tensors_only(function, inputs, keywords)
     bits = [x.view(SIGNED_OF_SIZE[dtype.itemsize]) if getattr(x, "dtype", None) == dtype else x for x in inputs]

@@ -17,7 +17,7 @@ from onnxval.ops.core.element_types import require
 
 def ints(values: Any) -> list[int]:
     """A list of integers from an attribute or from an input, as opsets differ in which it is. None gives []."""
-    if isinstance(values, torch.Tensor):
+    if isinstance(values, Tensor):
         values = values.reshape(-1).tolist()
     return [int(value) for value in values or ()]
 
@@ -32,7 +32,7 @@ def positive_axes(axes: Any, rank: int) -> list[int]:
     return [positive_axis(axis, rank) for axis in ints(axes)]
 
 
-def along(vector: torch.Tensor, axis: int, rank: int) -> torch.Tensor:
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """The vector shaped to broadcast along one axis of a tensor of this rank."""
     return vector.reshape([-1 if index == axis % rank else 1 for index in range(rank)])
 
@@ -53,7 +53,7 @@ def chunk_elements(x: Tensor) -> int:
     return 1 << (25 if x.is_cuda else 20)
 
 
-def pad_ends(x: torch.Tensor, begin: Sequence[int], end: Sequence[int], value: Any = 0) -> torch.Tensor:
+def pad_ends(x: Tensor, begin: Sequence[int], end: Sequence[int], value: Any = 0) -> Tensor:
     """Pad the last axes with a constant; a negative amount crops."""
     amounts = [amount for pair in zip(begin[::-1], end[::-1], strict=True) for amount in pair]
     if not any(amounts):
@@ -88,7 +88,7 @@ class Window:
         """How far this many positions of the window extend."""
         return [(n - 1) * stride + span for n, stride, span in zip(counts, self.strides, self.spans, strict=True)]
 
-    def pad(self, x: torch.Tensor, value: Any = 0) -> torch.Tensor:
+    def pad(self, x: Tensor, value: Any = 0) -> Tensor:
         """Pad so that every position lies inside, those that ceil_mode adds included."""
         lengths = zip(self.reach(self.output), x.shape[-len(self.kernel) :], self.begin, strict=True)
         return pad_ends(x, self.begin, [max(reach - length - begin, 0) for reach, length, begin in lengths], value)

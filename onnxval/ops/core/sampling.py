@@ -45,14 +45,14 @@ def reduced_unit(call: Call) -> float:
     return half_unit(call.dtype) if call.arithmetic.low_precision else 0.0
 
 
-def slope(x: torch.Tensor, axis: int) -> torch.Tensor:
+def slope(x: Tensor, axis: int) -> Tensor:
     """The larger of each element's differences from its two neighbours."""
     steps = x.diff(dim=axis).abs_()
     edge = torch.zeros_like(x.narrow(axis, 0, 1))
     return torch.maximum(torch.cat([edge, steps], axis), torch.cat([steps, edge], axis))
 
 
-def nearby_maximum(x: torch.Tensor, axes: Iterable[int]) -> torch.Tensor:
+def nearby_maximum(x: Tensor, axes: Iterable[int]) -> Tensor:
     """The largest of each element and its neighbours. Listing an axis twice reaches twice as far."""
     for axis in axes:
         length, source, x = x.shape[axis], x, x.clone()
