@@ -11,9 +11,9 @@ from onnxval.report import Report
 
 if TYPE_CHECKING:
     from onnxval import testing
-    from onnxval.comparison.api import compare
-    from onnxval.comparison.record import record
     from onnxval.interpreter.user_kernels import kernel
+    from onnxval.pipeline.api import compare
+    from onnxval.pipeline.record import record
     from onnxval.reduction.api import reduce
 
 __all__ = ["InputError", "OnnxvalError", "ProviderError", "Report", "compare", "kernel", "record", "reduce", "testing"]
@@ -22,9 +22,9 @@ quiet_onnxruntime()
 
 # Imported on first use, so that `--help` and the workers start quickly.
 _HOMES = {
-    "compare": "onnxval.comparison.api",
+    "compare": "onnxval.pipeline.api",
     "kernel": "onnxval.interpreter.user_kernels",
-    "record": "onnxval.comparison.record",
+    "record": "onnxval.pipeline.record",
     "reduce": "onnxval.reduction.api",
 }
 

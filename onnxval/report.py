@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from onnxval.errors import ProviderError
+
 SCHEMA = 1
 
 Verdict = Literal["identical", "rounding", "precision", "inconclusive", "error", "drift", "flip", "fault"]
@@ -46,6 +48,15 @@ class Difference:
     inf_mismatches: int = 0
     # Set where the two cannot be subtracted, such as "shape [3, 4] against [2, 4]".
     mismatch: str | None = None
+    # Where it was measured: the largest relative L2 of one channel, row or column, and its axis and index.
+    slice_error: float = 0.0
+    worst_slice: list[int] | None = None
+
+    @property
+    def size(self) -> float:
+        """One relative figure. It is at least 1 where the shapes differ, or a NaN or infinity is on one side only."""
+        is_broken = self.mismatch or self.nan_mismatches or self.inf_mismatches
+        return max(self.relative_l2, self.slice_error, 1.0 if is_broken else 0.0)
 
 
 @dataclass
@@ -79,6 +90,8 @@ class NodeReport:
     # As relative L2: the larger own error of the two sides or, between twins, the growth of the accumulated error.
     added_error: float = 0.0
     note: str | None = None
+    # False for a constant, shape arithmetic or an unused node, which coverage leaves out.
+    counted: bool = True
 
 
 @dataclass
@@ -110,6 +123,8 @@ class Detection:
     image: int = 0
     # Its index among the boxes that it was chosen from (for a map, a pixel's flat index), where that is known.
     anchor: int | None = None
+    # The name of its class, where the model gives one.
+    name: str | None = None
 
 
 @dataclass
@@ -159,6 +174,7 @@ class Divergence:
     description: str = ""
     # Set where the ONNX specification leaves this case open.
     undefined: str | None = None
+    sample: str | None = None
 
 
 @dataclass
@@ -177,6 +193,22 @@ class Failure:
     message: str
     node: str | None = None
 
+    @classmethod
+    def of(cls, error: ProviderError, provider: str) -> Failure:
+        return cls(error.provider or provider, error.kind, str(error), error.node)
+
+
+@dataclass
+class Coverage:
+    """How much was judged on both sides. Constants, shape arithmetic and unused nodes are not counted."""
+
+    nodes: int = 0
+    judged: int = 0
+    # Not judged, but with the same bits on both sides. That shows agreement, not correctness.
+    agreed: int = 0
+    samples: int = 0
+    samples_judged: int = 0
+
 
 @dataclass
 class Samples:
@@ -186,6 +218,8 @@ class Samples:
     inspected: list[str] = field(default_factory=list)
     # The sample that the nodes, flips and detections of the comparison describe.
     shown: str | None = None
+    # Those of the changed samples in which every change was traced to a close call.
+    flipped: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -223,6 +257,17 @@ class Comparison:
     heat_map: HeatMap | None = None
     # The shown sample as a base64 PNG at the size of the model's input; filled only for the HTML view.
     picture: str | None = None
+    coverage: Coverage = field(default_factory=Coverage)
+    # Why a pass would be unfounded, whatever the results.
+    doubts: list[str] = field(default_factory=list)
+
+    @property
+    def is_fully_judged(self) -> bool:
+        coverage = self.coverage
+        return (coverage.judged, coverage.samples_judged) == (
+            coverage.nodes,
+            coverage.samples,
+        ) and not self.not_inspected
 
 
 @dataclass
@@ -234,6 +279,7 @@ class Report:
     providers: dict[str, dict[str, str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     exact: bool = False
+    strict: bool = False
 
     @property
     def verdict(self) -> Verdict:
@@ -244,7 +290,8 @@ class Report:
         verdicts = {comparison.verdict for comparison in self.comparisons}
         if self.exact and verdicts & {"rounding", "precision"}:
             return 1
-        return _EXIT_CODES.get(self.verdict, 0)
+        falls_short = self.strict and not all(comparison.is_fully_judged for comparison in self.comparisons)
+        return _EXIT_CODES.get(self.verdict, _EXIT_CODES["inconclusive"] if falls_short else 0)
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"schema": SCHEMA, "verdict": self.verdict, "exit_code": self.exit_code} | dataclasses.asdict(self)

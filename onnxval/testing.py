@@ -7,17 +7,20 @@ def test_roi_align(case):
 
 from __future__ import annotations
 
+import dataclasses
+import sys
 from collections.abc import Sequence
 from typing import Any
 
-from onnxval.comparison.api import Tolerance, compare
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.model import Model, ModelSource, load_model
 from onnxval.load.samples import Inputs, open_samples
 from onnxval.load.tolerances import parse_tolerances
-from onnxval.providers.base import Kernels
-from onnxval.report import Report
-from onnxval.sweeps.cases import kernels_for, select_cases
+from onnxval.pipeline.api import compare
+from onnxval.pipeline.request import Tolerance
+from onnxval.report import Comparison, Report
+from onnxval.runtimes import Kernels
+from onnxval.sweeps.cases import Bench, kernels_for, select_cases
 from onnxval.sweeps.outputs import Policy, check_outputs
 from onnxval.sweeps.policies import CrossCheck, Levels
 from onnxval.sweeps.sweep import open_bench, provider_labels
@@ -60,30 +63,32 @@ def assert_agree(
 ) -> None:
     """Raise AssertionError unless the providers agree on a model, or on one of `cases()`.
 
-    By default every node must be right on its own inputs and the results must hold, as in `onnxval.compare`, which
-    takes the other options. `exact` asks for the same bits; `allow_flips` accepts a decision that both took correctly.
+    The verdict is that of `onnxval.compare`, which takes `atol`, `rtol` and the other options: every node must be right
+    on its own inputs, and the results must hold. `exact` asks for the same bits. `allow_flips` accepts changes that
+    were all traced to close calls.
 
-    Any of these judges the outputs instead, and outputs that none of them covers must be equal:
-    `atol` and `rtol`; `levels` for integers, on average at most `mean_levels` (a quarter of `levels` if not given);
+    Either of these judges the outputs instead, and outputs that no tolerance covers must be equal:
+    `levels` for integers, on average at most `mean_levels` (a quarter of `levels` if not given);
     `cross_check` ("loose", "medium", "strict" or three ratios), which bounds the error against float64.
     """
     __tracebackhide__ = True
     policy = _policy(atol, rtol, levels, mean_levels, cross_check)
-    if policy is not None and (exact or allow_flips):
-        raise InputError(
-            "exact and allow_flips do not combine with atol, rtol, levels or cross_check: choose one policy"
-        )
+    if (exact and (policy, atol, rtol) != (None, None, None)) or (allow_flips and policy is not None):
+        raise InputError("exact takes no tolerance, and allow_flips no levels or cross_check: choose one policy")
     if isinstance(model, Case) and (inputs is not None or options):
         raise InputError(f"a case brings its own model and inputs: leave out {', '.join(options) or 'inputs'}")
     if isinstance(model, Case):
-        problems = _case_problems(model, providers, kernels, policy, exact, allow_flips)
+        problems = _case_problems(
+            model, open_bench(providers, kernels, exact, atol=atol, rtol=rtol), policy, allow_flips
+        )
     elif policy is not None:
         problems = _policy_problems(load_model(model), providers, inputs, kernels, policy, **options)
     else:
         providers = provider_labels(providers, kernels) if kernels is not None else providers
-        problems = _report_problems(
-            compare(model, providers, inputs, kernels=kernels, exact=exact, **options), allow_flips
-        )
+        if allow_flips:
+            options.setdefault("inspect", sys.maxsize)  # Each changed sample must be traced.
+        report = compare(model, providers, inputs, kernels=kernels, exact=exact, atol=atol, rtol=rtol, **options)
+        problems = [line for each in report.comparisons for line in _comparison_problems(each, report, allow_flips)]
     if problems:
         raise AssertionError("\n".join(map(plain, problems)))
 
@@ -93,7 +98,7 @@ def _policy(
 ) -> Policy | None:
     if mean_levels is not None and levels is None:
         raise InputError("mean_levels bounds the mean of what levels allows: give levels too")
-    if all(given is None for given in (atol, rtol, levels, cross_check)):
+    if levels is None and cross_check is None:
         return None
     return Policy(
         parse_tolerances(atol, "atol"),
@@ -103,17 +108,16 @@ def _policy(
     )
 
 
-def _report_problems(report: Report, allow_flips: bool) -> list[str]:
-    passing = ["identical", *["rounding", "precision"] * (not report.exact), *["flip"] * allow_flips]
-    problems = []
-    for comparison in report.comparisons:
-        if comparison.verdict not in passing:
-            problems.append(
-                f"{comparison.reference} vs {comparison.candidate}: {comparison.verdict}, {comparison.summary}"
-            )
-            if (detail := describe_comparison(comparison, report.exact)) != comparison.summary:
-                problems.append(f"  {detail}")
-    return problems
+def _comparison_problems(comparison: Comparison, report: Report, allow_flips: bool) -> list[str]:
+    if allow_flips and comparison.verdict == "flip" and comparison.samples.flipped == comparison.samples.changed:
+        # A flip outranks a failure and a doubt, so those come to the fore again.
+        rest = "error" if comparison.failure else "inconclusive" if comparison.doubts else "rounding"
+        comparison = dataclasses.replace(comparison, verdict=rest)  # type: ignore[arg-type]
+    if not dataclasses.replace(report, comparisons=[comparison]).exit_code:
+        return []
+    headline = f"{comparison.reference} vs {comparison.candidate}: {comparison.verdict}, {comparison.summary}"
+    details = {describe_comparison(comparison, report.exact): None} | dict.fromkeys(comparison.not_inspected)
+    return [headline, *(f"  {detail}" for detail in details if detail and detail != comparison.summary)]
 
 
 def _policy_problems(
@@ -129,7 +133,7 @@ def _policy_problems(
     **sampling: Any,
 ) -> list[str]:
     if unused := sorted(sampling.keys() - _SAMPLING):
-        raise InputError(f"atol, rtol, levels and cross_check judge only the outputs: leave out {', '.join(unused)}")
+        raise InputError(f"levels and cross_check judge only the outputs: leave out {', '.join(unused)}")
     labels = provider_labels(providers, kernels)
     if against is not None and (providers is None or len(labels) == 1):
         labels = labels[:1] * 2
@@ -149,11 +153,9 @@ def _policy_problems(
     return problems + [f"nothing was compared: {reason}" for reason in checked.idle]
 
 
-def _case_problems(
-    case: Case, providers: Providers, kernels: Kernels, policy: Policy | None, exact: bool, allow_flips: bool
-) -> list[str]:
+def _case_problems(case: Case, bench: Bench, policy: Policy | None, allow_flips: bool) -> list[str]:
     __tracebackhide__ = True
-    bench = open_bench(providers, kernels, exact)
+    kernels = bench.kernels
     if kernels is not None and case.operator.op_type not in bench.replaced:
         raise UnsupportedCase(f"{case.id} calls {case.operator.op_type}, for which no kernel was given")
     results = bench.run(case)
@@ -168,7 +170,7 @@ def _case_problems(
         return [f"{case.id}, {bench.providers[0]} vs {label}: {text}" for label, text in checked.problems]
     problems = []
     for result in results:
-        if result.fails(exact) and not (allow_flips and result.outcome == "flip"):
+        if result.fails(bench.exact) and not (allow_flips and result.outcome == "flip"):
             problems += [
                 f"{case.id}, {bench.providers[0]} vs {result.candidate}: {result.outcome}",
                 f"  {result.description}",

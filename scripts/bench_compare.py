@@ -18,7 +18,8 @@ import psutil
 from wrong_weight import plant
 
 import onnxval
-from onnxval.providers.spec import ProviderSpec, execution_provider, parse_providers
+from onnxval.runtimes import parse_providers
+from onnxval.runtimes.ort.runtime import OrtRuntime
 
 POLYGRAPHY = """
 import sys, numpy as np, onnx
@@ -127,11 +128,11 @@ def samples(path: Path, providers: str, count: int, rounds: int) -> None:
     base = dict(np.load(path.with_suffix(".npz")))
     drawn = [{name: np.roll(value, index, -1) for name, value in base.items()} for index in range(count + 1)]
 
-    def plain(spec: ProviderSpec) -> float:
+    def plain(runtime: OrtRuntime) -> float:
         options = ort.SessionOptions()
-        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, spec.level_name)
+        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, runtime.level_name)
         options.log_severity_level = 3
-        session = ort.InferenceSession(path, options, [(execution_provider(spec.name), spec.execution_options)])
+        session = ort.InferenceSession(path, options, [(runtime.execution_provider, runtime.execution_options)])
         session.run(None, drawn[0])
         start = time.perf_counter()
         for inputs in drawn[1:]:

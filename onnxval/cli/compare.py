@@ -20,9 +20,8 @@ from onnxval.report import Report
 @options.input_options
 @options.result_options
 @click.option("--exact", is_flag=True, help="Fail on any difference, even rounding.")
-@click.option(
-    "--inspect", type=click.IntRange(1), default=5, show_default=True, help="Samples to look at node by node."
-)
+@click.option("--strict", is_flag=True, help="Exit with 3 if any node or sample was not judged.")
+@options.inspect_option
 @click.option("--repeat", type=click.IntRange(1), default=1, help="Run each provider so often, to find variation.")
 @click.option("--explain/--no-explain", default=True, help="Run the experiments that confirm causes and cures.")
 @options.run_options
@@ -31,7 +30,7 @@ from onnxval.report import Report
 @click.option("-v", "--verbose", is_flag=True, help="Add the table of nodes and every flip.")
 def compare(json_file: Path | None, html_file: Path | None, verbose: bool, **arguments: Any) -> None:
     """Run MODEL on several providers and name the first divergent node."""
-    from onnxval.comparison.api import compare as run
+    from onnxval.pipeline.api import compare as run
     from onnxval.views.progress import progress_bar
     from onnxval.views.terminal import print_report
 

@@ -23,7 +23,7 @@ def demo(seed: int, verbose: bool) -> None:
     Exits with 0 if the healthy providers agree and the wrong kernel, alone, is blamed.
     """
     from onnxval import sweeps
-    from onnxval.comparison.api import compare
+    from onnxval.pipeline.api import compare
     from onnxval.views.progress import progress_bar
     from onnxval.views.terminal import print_report
     from onnxval_models.detector import LABELS, build_detector, draw_scene

@@ -57,6 +57,12 @@ providers_option = click.option(
     "triton that work here]",
 )
 kernels_option = click.option("--kernels", metavar="FILE.py", help="Your own kernels, laid over the triton provider's.")
+inspect_option = click.option(
+    "--inspect",
+    metavar="N|all",
+    callback=lambda _, __, given: int(given) if given and given.isdecimal() else given and given.lower(),
+    help="How many samples to judge node by node, the worst first.  [default: all with a GPU, else 5]",
+)
 json_option = click.option("--json", "json_file", type=OUTPUT_FILE, help="Write the report as JSON.")
 
 input_options = _group(

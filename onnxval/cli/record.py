@@ -21,7 +21,7 @@ from onnxval.views.text import plain
 @options.run_options
 def record(output: Path, **arguments: Any) -> None:
     """Save a provider's run, to compare later as recorded:PATH."""
-    from onnxval.comparison.record import record as run
+    from onnxval.pipeline.record import record as run
     from onnxval.views.progress import progress_bar
 
     options.check_outputs([output], [arguments["inputs"], arguments["kernels"]])

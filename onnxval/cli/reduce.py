@@ -21,7 +21,7 @@ _NOTHING_TO_REDUCE = 3
 @options.input_options
 @options.result_options
 @click.option("--exact", is_flag=True, help="Reduce any difference, even rounding.")
-@click.option("--inspect", type=click.IntRange(1), default=5, show_default=True, help="Samples to search for a fault.")
+@options.inspect_option
 @click.option("--repeat", type=click.IntRange(1), default=1, help="Run each provider so often, to find variation.")
 @options.run_options
 def reduce(**arguments: Any) -> None:

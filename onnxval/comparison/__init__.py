@@ -1,1 +1,1 @@
-"""Comparing providers on a model, from the samples to the verdict."""
+"""From results and audits to a verdict. Nothing here runs a model."""

@@ -75,8 +75,9 @@ def _is_classifier(run: SampleRun, name: str, table: Array) -> bool:
 
 
 def _may_be_classifier(run: SampleRun, name: str, table: Array) -> bool:
-    """Four numbers are more often a box, and rows of length 1 are embeddings."""
-    if named(name, _OTHER_NAME) or table.shape[1] == 4 or np.allclose(np.linalg.norm(table, axis=1), 1, atol=1e-3):
+    """Four numbers with a name of their own are more often a box, and rows of length 1 are embeddings."""
+    is_box = table.shape[1] == 4 and not named(name, _PLAIN_NAME)
+    if named(name, _OTHER_NAME) or is_box or np.allclose(np.linalg.norm(table, axis=1), 1, atol=1e-3):
         return False
     is_small = len(table) <= _SMALL_BATCH
     if head := _head(run.value(name)):

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxval.errors import ProviderError
 from onnxval.load.model import Value, input_names, output_names, subgraphs
+from onnxval.load.partial import input_for, model_header, partial_model
 
 _IR_VERSION = 11
 _OLDEST_OPSET = 7
@@ -71,13 +72,6 @@ def _model_of(
     node: ir.Node, fed: Mapping[str, Value], stored: Mapping[str, Value], functions: list[ir.Function]
 ) -> onnx.ModelProto:
     declared = {value.name: value for value in node.inputs if value is not None}
-    graph = onnx.helper.make_graph(
-        [ir.serde.serialize_node(node)],
-        "replay",
-        [_input_info(name, value, declared.get(name)) for name, value in fed.items()],
-        [onnx.ValueInfoProto(name=name) for name in output_names(node) if name],
-        [onnx.numpy_helper.from_array(value, name) for name, value in stored.items()],
-    )
     opsets = {"": _OPSET_BESIDE_OTHER_DOMAINS}
     for function in functions:
         opsets |= function.opset_imports
@@ -87,20 +81,14 @@ def _model_of(
         # The same operator at its own opset, which ONNX Runtime may know even if the model's is too new for it.
         since = onnx.defs.get_schema(node.op_type, opsets[""]).since_version
         opsets[""] = min(opsets[""], max(since, _OLDEST_OPSET))
-    return onnx.helper.make_model(
-        graph,
-        ir_version=_IR_VERSION,
-        opset_imports=[onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()],
-        functions=[ir.serde.serialize_function(function) for function in functions],
-    )
+    inputs = (_input_info(name, value, declared.get(name)) for name, value in fed.items())
+    header = model_header(_IR_VERSION, opsets, map(ir.serde.serialize_function, functions))
+    return partial_model([ir.serde.serialize_node(node)], inputs, output_names(node), stored, header)
 
 
 def _input_info(name: str, value: Value, declared: ir.Value | None) -> onnx.ValueInfoProto:
-    helper = onnx.helper
-    if isinstance(value, np.ndarray):
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
-    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
-        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None)
+    if isinstance(value, np.ndarray) or (isinstance(value, list) and value and isinstance(value[0], np.ndarray)):
+        return input_for(name, value, fixed_shape=True)
     if declared is None or declared.type is None:
         raise ValueError(f"the model does not declare the type of {name!r}")
     return ir.serde.serialize_value(declared)

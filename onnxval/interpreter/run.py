@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
@@ -11,7 +11,7 @@ import torch
 
 from onnxval.errors import InputError, ProviderError
 from onnxval.interpreter.replay import replay
-from onnxval.interpreter.user_kernels import KernelError
+from onnxval.interpreter.user_kernels import KernelError, Misconduct
 from onnxval.load.model import Model, Value, captures, name_nodes, reads, subgraphs
 from onnxval.numerics.convert import Device, stored_array, to_numpy, to_torch
 from onnxval.ops import OPERATORS, Table, Unsupported, op_of
@@ -39,6 +39,10 @@ class Interpreter:
         self.libraries: Sequence[str] = ()
         self.ran_on: dict[str, str] = {}
         self.layer_calls: Counter[tuple[str, str]] = Counter()
+        # For each node whose kernel broke the rules, what it did.
+        self.misconduct: dict[str, str] = {}
+        # Gets each node's name and each of its outputs, and returns what later nodes read.
+        self.disturb: Callable[[str, Any], Any] | None = None
         self._weights: dict[ir.Value, Any] = {}
         self._bodies: dict[ir.Node, ir.Graph] = {}
         self._dying: dict[ir.Graph, dict[ir.Node, list[ir.Value]]] = {}
@@ -86,6 +90,8 @@ class Interpreter:
                 cause = str(error) if isinstance(error, KernelError) else f"{type(error).__name__}: {error}"
                 kind = "memory" if isinstance(error, MemoryError | torch.OutOfMemoryError) else "error"
                 raise ProviderError(f"the node {name!r} ({node.op_type}) failed: {cause}", kind, name) from error
+            if self.disturb is not None:
+                results = [self.disturb(name, result) for result in results]
             self.ran_on[name] = label
             self.layer_calls[label, node.op_type] += 1
             scope.update(zip(node.outputs, results, strict=True))
@@ -100,6 +106,9 @@ class Interpreter:
         for label, table in self.layers:
             try:
                 return label, table.evaluate(node, inputs, self.device, native=True)
+            except Misconduct as misconduct:
+                self.misconduct.setdefault(name, str(misconduct))
+                return label, misconduct.results
             except Unsupported:
                 continue
         try:

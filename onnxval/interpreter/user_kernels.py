@@ -13,6 +13,8 @@ from onnxval.errors import InputError
 from onnxval.load.user_code import load_module
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from onnxval.ops import Table
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,12 +25,21 @@ class KernelError(Exception):
     """A user's kernel failed. The message names its file and line."""
 
 
+class Misconduct(Exception):
+    """A user's kernel did what would corrupt a real runtime's run. With `results`, this run can go on unharmed."""
+
+    def __init__(self, deed: str, results: list[Any]):
+        super().__init__(deed)
+        self.results = results
+
+
 def kernel(op_type: str, domain: str = "") -> Callable[[Function], Function]:
     """Mark a function in a `--kernels` file as the `triton` provider's kernel for an operator.
 
-    It gets the node's inputs by position, as contiguous torch tensors of its own (None if omitted), and the attributes
-    that the node states as keywords. It returns a tensor, or a tuple for several outputs. A parameter `node_name` gets
-    the node's name, and `opset` the opset of its domain, on which the defaults of unstated attributes may depend.
+    It gets the node's inputs by position, as contiguous torch tensors that it must not write to (None if omitted), and
+    the attributes that the node states as keywords. It returns a tensor of the node's type, or a tuple for several
+    outputs. A parameter `node_name` gets the node's name, and `opset` the opset of its domain, on which the defaults
+    of unstated attributes may depend.
     """
     if not isinstance(op_type, str):
         raise InputError('onnxval.kernel needs the operator\'s name: write @onnxval.kernel("Resize")')
@@ -71,6 +82,7 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel that does not fit its node is an error, where a built-in one would give way to the next layer."""
     import torch
 
+    from onnxval.interpreter.kernel_rules import check_rules
     from onnxval.ops import Unsupported
 
     def own_copy(value: Any) -> Any:
@@ -81,10 +93,12 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
     parameters = inspect.signature(function).parameters if inspect.isfunction(function) else ()
 
-    def call(*inputs: Any, output_count: int, device: Any, node_name: str, opset: int, **attributes: Any) -> Any:
-        attributes |= {name: fact for name, fact in (("node_name", node_name), ("opset", opset)) if name in parameters}
+    def call(*inputs: Any, output_count: int, device: Any, node: ir.Node, **attributes: Any) -> Any:
+        facts = {"node_name": node.name, "opset": node.version}
+        attributes |= {name: fact for name, fact in facts.items() if name in parameters}
+        lent = [own_copy(value) for value in inputs]
         try:
-            returned = function(*map(own_copy, inputs), **attributes)
+            returned = function(*lent, **attributes)
             if torch.device(device).type == "cuda":
                 torch.cuda.synchronize(device)  # or a bad access would surface at some later node
         except Unsupported:
@@ -101,7 +115,11 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
                 if not isinstance(item, torch.Tensor):
                     raise KernelError(f"the kernel at {_place(function)} returned {type(item).__name__}, not a tensor")
         # Copied too, since a kernel may reuse its output buffer at the next node.
-        return tuple(own_copy(x if isinstance(x, list) else x.detach().to(device)) for x in results[:output_count])
+        outputs = [own_copy(x if isinstance(x, list) else x.detach().to(device)) for x in results[:output_count]]
+        deed, outputs = check_rules(node, inputs, lent, outputs)
+        if deed is not None:
+            raise Misconduct(f"the kernel at {_place(function)} {deed}", outputs)
+        return tuple(outputs)
 
     return call
 

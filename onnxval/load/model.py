@@ -11,10 +11,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx import ModelProto
 
 from onnxval.errors import InputError
 from onnxval.load.inline import inline_functions, unused_name
 from onnxval.load.model_file import MAP_TYPE, check_proto, deserialise, locate_external_data, read_proto
+from onnxval.load.partial import model_header
 from onnxval.load.values import Value as Value
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | ir.Model"
@@ -61,6 +63,11 @@ class Model:
     @property
     def outputs(self) -> list[TensorSpec]:
         return [_spec(value) for value in self.graph.outputs]
+
+    def header(self) -> ModelProto:
+        """The model without its graph, for `partial_model`."""
+        functions = map(ir.serde.serialize_function, self.onnx.functions.values())
+        return model_header(self.onnx.ir_version, self.onnx.opset_imports, functions)
 
 
 def load_model(source: ModelSource | Model) -> Model:

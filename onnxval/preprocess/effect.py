@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxval.comparison.gate import GATE
 from onnxval.detections import choose_reader
 from onnxval.errors import InputError
-from onnxval.judge.gate import GATE
 from onnxval.load.image_inputs import ImageInputs
 from onnxval.load.images import image_axes
 from onnxval.load.model import Model, Value
 from onnxval.load.recipe import Recipe
 from onnxval.preprocess.result import Effect
-from onnxval.providers import open_provider
+from onnxval.workers import open_provider
 
 
 class Consumer:

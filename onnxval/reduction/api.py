@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxval.comparison.api import compare, comparing
-from onnxval.comparison.request import Progress, Request
+from onnxval.pipeline.api import compare
+from onnxval.pipeline.comparing import comparing
+from onnxval.pipeline.request import Progress, Request
 from onnxval.reduction.folder import check_destination
 from onnxval.reduction.result import Reduction
 

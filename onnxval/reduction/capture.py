@@ -9,15 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxval.audit import bodies
+from onnxval.audit.findings import Scope
+from onnxval.audit.own_error import slot_value
+from onnxval.audit.side import audit
+from onnxval.audit.steps import Steps
 from onnxval.errors import ProviderError
-from onnxval.judge import bodies
-from onnxval.judge.own_error import slot_value
-from onnxval.judge.trace import Subject, Trace
-from onnxval.judge.walk import WalkSettings, walk
 from onnxval.load.model import Value
 from onnxval.numerics.convert import to_numpy
 from onnxval.ops import Unsupported
 from onnxval.reduction.target import Target
+from onnxval.runtimes import Run
 
 # Where the oracle cannot say which iterations of a loop diverge, this many are tried.
 _MOST_ITERATIONS = 20
@@ -25,53 +27,56 @@ _MOST_ITERATIONS = 20
 
 @dataclass(frozen=True)
 class Site:
-    """`nodes` are, or hold in their subgraphs, the blamed region. In `subject`'s model the blamed node is `name`."""
+    """`nodes` are, or hold in their subgraphs, the blamed region. In `run`'s model the blamed node is `name`."""
 
-    subject: Subject
+    run: Run
     nodes: list[ir.Node]
     name: str
 
 
-def sites(subject: Subject, target: Target, settings: WalkSettings, prefix: str = "") -> Iterator[Site]:
+def sites(run: Run, target: Target, scope: Scope, prefix: str = "") -> Iterator[Site]:
     """Innermost first: for a node inside If, Loop or Scan, the runs of that subgraph, and then the outer node."""
     name = target.divergence.node.removeprefix(prefix)
     region = {each.removeprefix(prefix) for each in target.divergence.region}
-    graph = subject.model.graph
+    graph = run.model.graph
     if any(node.name == name for node in graph):
-        yield Site(subject, [node for node in graph if node.name in region], name)
+        yield Site(run, [node for node in graph if node.name in region], name)
         return
     for outer in graph:
         if bodies.has_bodies(outer) and name.startswith(f"{outer.name}/"):
-            if not subject.is_recording and target.cause != "model":
-                yield from _inner_sites(subject, outer, target, settings, f"{prefix}{outer.name}/")
-            yield Site(subject, [outer], name)
+            if run.runtime.can_rerun and target.cause != "model":
+                yield from _inner_sites(run, outer, target, scope, f"{prefix}{outer.name}/")
+            yield Site(run, [outer], name)
 
 
-def _inner_sites(
-    subject: Subject, outer: ir.Node, target: Target, settings: WalkSettings, prefix: str
-) -> Iterator[Site]:
+def _inner_sites(run: Run, outer: ir.Node, target: Target, scope: Scope, prefix: str) -> Iterator[Site]:
+    is_audited = target.cause in ("kernel", "optimizer")
+    chosen: list[Run] = []
+
+    def choose(branch: str, body: Run) -> None:
+        if len(chosen) < (1 if is_audited else _MOST_ITERATIONS) and (
+            not is_audited or _blames(body, target, scope, prefix)
+        ):
+            chosen.append(body)
+
     with contextlib.ExitStack() as sessions:
-        step = next(step for step in Trace(subject, settings.budget, settings.device) if step.node is outer)
-        try:
-            runs = [body for _, body in bodies.unroll(step, subject, sessions).runs]
-        except (ProviderError, Unsupported):
-            return
-        if target.cause in ("kernel", "optimizer"):
-            wrong = (body for body in runs if _blames(body, target, settings, prefix))
-            runs = [body for body in [next(wrong, None)] if body is not None]
-        for body in runs[:_MOST_ITERATIONS]:
-            yield from sites(body, target, settings, prefix)
+        step = next(step for step in Steps(run, scope.budget) if step.node is outer)
+        # A later iteration may fail on what the wrong one made.
+        with contextlib.suppress(ProviderError, Unsupported):
+            bodies.unroll(step, run, sessions, choose)
+        for body in chosen:
+            yield from sites(body, target, scope, prefix)
 
 
-def _blames(body: Subject, target: Target, settings: WalkSettings, prefix: str) -> bool:
-    return any(target.divergence.node in fault.region for fault in walk(None, body, settings, prefix).faults)
+def _blames(body: Run, target: Target, scope: Scope, prefix: str) -> bool:
+    return bool(audit(body, scope.limited_to([target.divergence.node]), prefix).wrong)
 
 
-def capture(subject: Subject, nodes: Collection[ir.Node], settings: WalkSettings) -> dict[str, Value]:
+def capture(run: Run, nodes: Collection[ir.Node], scope: Scope) -> dict[str, Value]:
     """What these nodes read and made, constants apart. Inside a fused region, that is the oracle's value."""
     values: dict[str, Value] = {}
     remaining = set(nodes)
-    for step in Trace(subject, settings.budget, settings.device):
+    for step in Steps(run, scope.budget):
         if step.node not in remaining:
             continue
         for value, slot in step.slots.items():

@@ -7,23 +7,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import onnx
 import onnx_ir as ir
 
-from onnxval.judge.pairing import constant_values, pair_twins
-from onnxval.judge.walk import WalkSettings
+from onnxval.audit.findings import Scope
+from onnxval.experiments.minimise import minimise
 from onnxval.load.model import Model, Value, reads
-from onnxval.providers.base import Arrays
-from onnxval.providers.outline import outline
-from onnxval.providers.tensor_types import tensor_types
+from onnxval.pairing.graphs import constant_values, pair_graphs
 from onnxval.reduction.capture import Site, capture
 from onnxval.reduction.piece import NotCaptured, Specimen, cut, renamed
 from onnxval.reduction.trials import Trials
+from onnxval.runtimes import Arrays
+from onnxval.runtimes.outline import outline
+from onnxval.runtimes.tensor_types import tensor_types
 
 MOST_NODES = 100
 # How many steps to go back and forward from the region. A fusion may need its readers, but a flip never does.
 _REACHES = ((1, 0), (0, 1), (1, 1), (2, 0), (2, 2), (4, 0), (4, 4), (8, 0), (8, 8), (16, 0), (32, 0))
 
 
-def isolate(site: Site, trials: Trials, settings: WalkSettings) -> Specimen | None:
-    model = site.subject.model
+def isolate(site: Site, trials: Trials, scope: Scope) -> Specimen | None:
+    model = site.run.model
 
     def diverging(nodes: Iterable[ir.Node]) -> Specimen | None:
         try:
@@ -32,29 +33,29 @@ def isolate(site: Site, trials: Trials, settings: WalkSettings) -> Specimen | No
             return None
         return specimen if trials.symptom(specimen, site.name) else None
 
-    values = capture(site.subject, site.nodes, settings)
+    values = capture(site.run, site.nodes, scope)
     if alone := diverging(site.nodes):
         return alone
     contexts = list(_contexts(model.graph, site.nodes, forwards=trials.target.cause != "flip"))
     if not contexts:
         return None
-    values = capture(site.subject, {node for context in contexts for node in context}, settings)
+    values = capture(site.run, {node for context in contexts for node in context}, scope)
     for context in contexts:
         if specimen := diverging(context):
-            for node in reversed(context[len(site.nodes) :]):
-                fewer = [other for other in context if other is not node]
-                if smaller := diverging(fewer):
-                    context, specimen = fewer, smaller
-            return specimen
+            needed = minimise(context[len(site.nodes) :], lambda nodes: diverging([*site.nodes, *nodes]) is not None)
+            return (needed and diverging([*site.nodes, *needed])) or specimen
     return None
 
 
-def isolate_change(site: Site, original: Model, inputs: Arrays, settings: WalkSettings) -> Specimen | None:
+def isolate_change(site: Site, original: Model, inputs: Arrays, scope: Scope) -> Specimen | None:
     """A twin's changed node, and the node that it replaces in the original, both on the twin's tensors."""
     node = site.nodes[0]
-    partner = pair_twins(original.graph, site.subject.model.graph).partners[node]
-    values = capture(site.subject, [node], settings)
-    ours, theirs = _data(node, site.subject.model), _data(partner, original)
+    pairing = pair_graphs(original.graph, site.run.model.graph, twins=True)
+    if node.name not in pairing.partners:
+        return None
+    partner = next(each for each in original.graph if each.name == pairing.counterparts[node.name or ""])
+    values = capture(site.run, [node], scope)
+    ours, theirs = _data(node, site.run.model), _data(partner, original)
     if any(name not in values for name in ours):
         return None
     types = tensor_types(outline(original), inputs)
@@ -63,7 +64,7 @@ def isolate_change(site: Site, original: Model, inputs: Arrays, settings: WalkSe
         **dict(zip(theirs, ours, strict=True)),
         **{a.name or "": b.name or "" for a, b in zip(partner.outputs, node.outputs, strict=False)},
     }
-    return Specimen(cut(site.subject.model, [node], values), renamed(cut(original, [partner], fed), names))
+    return Specimen(cut(site.run.model, [node], values), renamed(cut(original, [partner], fed), names))
 
 
 def _data(node: ir.Node, model: Model) -> list[str]:

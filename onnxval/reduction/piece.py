@@ -12,11 +12,11 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from onnxval.judge.pairing import constant_values
 from onnxval.load.model import Model, Value, reads, subgraphs
+from onnxval.load.partial import input_for, model_header, partial_model
 from onnxval.numerics.convert import to_numpy, to_torch
-from onnxval.ops import Unsupported, evaluate
-from onnxval.providers.windows import describe
+from onnxval.ops import Trait, Unsupported, evaluate, op_of
+from onnxval.pairing.graphs import constant_values
 
 
 class NotCaptured(Exception):
@@ -25,13 +25,13 @@ class NotCaptured(Exception):
 
 @dataclass(frozen=True)
 class Piece:
-    """`frame` is a model without a graph: the opsets, the IR version and any functions."""
+    """`header` is a model without a graph: the opsets, the IR version and any functions."""
 
     nodes: list[onnx.NodeProto]
     fed: dict[str, Value]
     weights: dict[str, Value]
     outputs: list[str]
-    frame: onnx.ModelProto
+    header: onnx.ModelProto
 
     @property
     def values(self) -> dict[str, Value]:
@@ -40,17 +40,8 @@ class Piece:
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
         """With the shapes of its inputs fixed, and all others inferred."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self.frame)
-        model.graph.CopyFrom(
-            helper.make_graph(
-                self.nodes,
-                "reduced",
-                [_declare(name, value) for name, value in self.fed.items()],
-                [onnx.ValueInfoProto(name=name) for name in self.outputs],
-                [onnx.numpy_helper.from_array(array, name) for name, array in self.weights.items()],
-            )
-        )
+        inputs = (input_for(name, value, fixed_shape=True) for name, value in self.fed.items())
+        model = partial_model(self.nodes, inputs, self.outputs, self.weights, self.header)
         return onnx.shape_inference.infer_shapes(model, data_prop=True)
 
     def shapes(self) -> dict[str, list[int]]:
@@ -108,7 +99,7 @@ def cut(model: Model, chosen: Collection[ir.Node], values: Mapping[str, Value]) 
         proto.ClearField("doc_string")
         proto.ClearField("metadata_props")
     outputs = [value.name or "" for value in used or ends]
-    return _in_numpy_types(Piece(protos, fed, weights, outputs, _frame(model, ordered)))
+    return _in_numpy_types(Piece(protos, fed, weights, outputs, _header(model, ordered)))
 
 
 def renamed(piece: Piece, names: Mapping[str, str]) -> Piece:
@@ -124,10 +115,10 @@ def renamed(piece: Piece, names: Mapping[str, str]) -> Piece:
 def _fold(value: ir.Value) -> Value:
     """None for a quantized weight, whose DequantizeLinear takes part in fusions, and for what cannot be computed."""
     node = value.producer()
-    if node is None or node.op_type == "Constant":
+    if node is None or op_of(node).has(Trait.CONSTANT):
         tensor = ir.convenience.get_const_tensor(value)
         return None if tensor is None else np.array(tensor.numpy())
-    if node.op_type == "DequantizeLinear" or subgraphs(node):
+    if op_of(node).has(Trait.DEQUANTIZES) or subgraphs(node):
         return None
     inputs = {each: _fold(each) for each in reads(node)}
     if any(array is None for array in inputs.values()):
@@ -140,23 +131,13 @@ def _fold(value: ir.Value) -> Value:
     return folded if isinstance(folded, np.ndarray) else None
 
 
-def _frame(model: Model, nodes: list[ir.Node]) -> onnx.ModelProto:
+def _header(model: Model, nodes: list[ir.Node]) -> onnx.ModelProto:
     inner = [each for node in nodes for graph in subgraphs(node) for each in graph.all_nodes()]
     called = {node.op_identifier() for node in [*nodes, *inner]}
     functions = [function for key, function in model.onnx.functions.items() if key in called]
     domains = {"", "ai.onnx", *(domain for domain, _, _ in called)}
-    return onnx.ModelProto(
-        ir_version=max(model.onnx.ir_version, onnx.IR_VERSION_2019_1_22),  # From here, weights need not be inputs.
-        producer_name="onnxval",
-        opset_import=[helper.make_opsetid(*opset) for opset in model.onnx.opset_imports.items() if opset[0] in domains],
-        functions=[ir.serde.serialize_function(function) for function in functions],
-    )
-
-
-def _declare(name: str, value: Value) -> onnx.ValueInfoProto:
-    if isinstance(value, list):
-        return describe(name, value)
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+    opsets = {domain: version for domain, version in model.onnx.opset_imports.items() if domain in domains}
+    return model_header(model.onnx.ir_version, opsets, map(ir.serde.serialize_function, functions))
 
 
 def _numpy_lacks(dtype: np.dtype) -> bool:

@@ -13,26 +13,26 @@ import onnx
 
 from onnxval.load.data_sets import write_test_data_set
 from onnxval.load.model import Value
-from onnxval.providers.windows import describe
+from onnxval.load.partial import input_for
 from onnxval.reduction.folder import writing
 from onnxval.reduction.piece import Piece
 from onnxval.reduction.result import Reduction
-from onnxval.reduction.script import Evidence, Script
+from onnxval.reduction.script import Reproduction, Script
 
 
-def write_reproducer(reduction: Reduction, evidence: Evidence, script: Script) -> None:
-    specimen = evidence.specimen
+def write_reproducer(reduction: Reduction, reproduction: Reproduction, script: Script) -> None:
+    specimen = reproduction.specimen
     manifest = {key: value for key, value in dataclasses.asdict(reduction).items() if key != "folder"}
     with writing(reduction.folder, manifest) as folder:
-        _save(specimen.reference, evidence.expected, folder / "model.onnx")
+        _save(specimen.reference, reproduction.expected, folder / "model.onnx")
         if specimen.original is not None:
-            _save(specimen.piece, evidence.actual, folder / "twin.onnx")
-        write_test_data_set(folder / "test_data_set_0", specimen.reference.fed, evidence.expected)
+            _save(specimen.piece, reproduction.actual, folder / "twin.onnx")
+        write_test_data_set(folder / "test_data_set_0", specimen.reference.fed, reproduction.expected)
         np.savez(folder / "arrays.npz", allow_pickle=False, **script.arrays)
         (folder / "reproduce.py").write_text(script.text, encoding="utf-8")
-        if evidence.kernel_file is not None:
+        if reproduction.kernel_file is not None:
             (folder / "kernels").mkdir()
-            for file in _with_neighbours(evidence.kernel_file):
+            for file in _with_neighbours(reproduction.kernel_file):
                 shutil.copyfile(file, folder / "kernels" / file.name)
 
 
@@ -41,7 +41,7 @@ def _save(piece: Piece, outputs: Mapping[str, Value], path: Path) -> None:
     model = piece.model
     for info in model.graph.output:
         if not info.type.tensor_type.HasField("shape") and info.name in outputs:
-            info.CopyFrom(describe(info.name, outputs[info.name], info))
+            info.CopyFrom(input_for(info.name, outputs[info.name], info))
     onnx.save(model, path)
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxval.errors import ProviderError
-from onnxval.judge.trace import CANDIDATE, REFERENCE
-from onnxval.providers import ProviderSpec, parse_provider
+from onnxval.experiments.trial import Trial
+from onnxval.pairing.trace import CANDIDATE, REFERENCE
 from onnxval.reduction.result import NothingToReduce, NotReproduced
 from onnxval.report import Comparison, Divergence, Report
+from onnxval.runtimes import Runtime, parse_provider
+from onnxval.runtimes.registry import STAND_INS
 
 FAULTS = ("kernel", "optimizer", "model", "nondeterminism")
 # With --exact, the cause of a difference in bits that is within every allowance.
 ROUNDING = "rounding"
-_STAND_INS = ("cpu:opt=none", "reference")
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Target:
 
     divergence: Divergence
     role: int
-    blamed: ProviderSpec
-    other: ProviderSpec
+    blamed: Runtime
+    other: Runtime
 
     @property
     def cause(self) -> str:
@@ -34,19 +35,20 @@ def worst_position(report: Report) -> int:
     return [comparison.verdict for comparison in report.comparisons].index(report.verdict)
 
 
-def targets_of(report: Report) -> list[Target]:
+def targets_of(report: Report, trial: Trial | None) -> list[Target]:
     """There are two only where twins ran on one provider, whose label does not tell them apart."""
     comparison = report.comparisons[worst_position(report)]
     divergence = _divergence(comparison, report)
-    labels = {CANDIDATE: comparison.candidate, REFERENCE: comparison.reference}
-    roles = [role for role, label in labels.items() if label == divergence.provider]
+    assert trial is not None
+    roles = [role for role in (CANDIDATE, REFERENCE) if trial.runs[role].side.label == divergence.provider]
     if divergence.cause == "model" or report.against is None:
         roles = roles[:1]
     targets = []
     for role in roles:
-        blamed, other = parse_provider(labels[role]), parse_provider(labels[1 - role])
-        if other.name == "recorded" or (other == blamed and divergence.cause != "model"):
-            other = next(spec for spec in map(parse_provider, _STAND_INS) if spec != blamed)
+        blamed, other = trial.runs[role].runtime, trial.runs[1 - role].runtime
+        if not other.can_rerun or (other == blamed and divergence.cause != "model"):
+            stand_ins = (parse_provider(text, libraries=blamed.libraries) for text in STAND_INS)
+            other = next(runtime for runtime in stand_ins if runtime != blamed)
         targets.append(Target(divergence, role, blamed, other))
     return targets
 

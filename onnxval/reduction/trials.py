@@ -7,17 +7,19 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from onnxval.comparison.verdict import inspect_sample
+from onnxval.audit.findings import Scope
+from onnxval.comparison.gate import Gate
 from onnxval.errors import OnnxvalError
-from onnxval.explain.trial import Trial
-from onnxval.judge.gate import Gate
-from onnxval.judge.trace import CANDIDATE, REFERENCE, Subject
-from onnxval.judge.walk import WalkSettings
+from onnxval.experiments.edits import audit_with, using
+from onnxval.experiments.trial import Trial
 from onnxval.load.model import Value, load_model
-from onnxval.providers import Provider
+from onnxval.pairing.graphs import pair_graphs
+from onnxval.pairing.trace import CANDIDATE, REFERENCE
+from onnxval.pipeline.conclusion import compare_trial
 from onnxval.reduction.piece import Piece, Specimen
 from onnxval.reduction.target import FAULTS, ROUNDING, Target
 from onnxval.report import Comparison
+from onnxval.runtimes import Provider, Run, Side
 
 # Races show less often in small tensors. One that shows within so many runs will show in the script's too.
 _RUNS_FOR_A_RACE = 3
@@ -30,7 +32,7 @@ class Trials:
     target: Target
     blamed: Provider
     other: Provider
-    settings: WalkSettings
+    scope: Scope
     on_trial: Callable[[int], None]
     count: int = 0
 
@@ -46,10 +48,9 @@ class Trials:
         try:
             with ExitStack() as sessions:
                 trial = self._run(specimen, sessions)
-                results = trial.results()
-                if results.identical and not races:
+                if trial.results().identical and not races:
                     return None
-                found = inspect_sample(trial, results, None, _RUNS_FOR_A_RACE if races else 1, lambda _: explain)
+                found = compare_trial(trial, explain)
                 if not self._is_same(found, name, explain) or not self._is_cured(trial, name):
                     return None
         except OnnxvalError:
@@ -61,17 +62,16 @@ class Trials:
 
     def _run(self, specimen: Specimen, sessions: ExitStack) -> Trial:
         role = self.target.role
-        subjects, outputs = {}, {}
+        runs = {}
         models = [load_model(piece.model) for piece in specimen.pieces]
         # The right side goes first: it refuses shapes that no longer fit, before a kernel can read out of bounds.
         for side, provider, index in ((1 - role, self.other, -1), (role, self.blamed, 0)):
             model, fed = models[index], specimen.pieces[index].fed
             session = sessions.enter_context(provider.load(model))
-            subjects[side] = Subject(side, provider.label, provider, provider.spec, model, session, fed)
-            outputs[side] = session.run(fed)
-        settings = dataclasses.replace(self.settings, twins=specimen.original is not None)
-        shared = {name: name for name in outputs[CANDIDATE] if name in outputs[REFERENCE]}
-        return Trial((subjects[REFERENCE], subjects[CANDIDATE]), outputs, Gate(), settings, shared)
+            runs[side] = Run(Side(model, provider.runtime), provider, session, fed, session.run(fed))
+        pairing = pair_graphs(runs[REFERENCE].model.graph, runs[CANDIDATE].model.graph, specimen.original is not None)
+        scope = dataclasses.replace(self.scope, repeat=_RUNS_FOR_A_RACE if self.target.cause == "nondeterminism" else 1)
+        return Trial((runs[REFERENCE], runs[CANDIDATE]), Gate(), pairing, scope)
 
     def _is_same(self, found: Comparison, name: str, explained: bool) -> bool:
         wanted, first = self.target.divergence, found.first_divergent
@@ -91,11 +91,11 @@ class Trials:
         """An optimizer's fault is the same one only if it goes with the same passes."""
         if self.target.cause != "optimizer":
             return True
-        spec, passes = self.blamed.spec, self.target.divergence.optimizers
-        cured = spec.with_disabled(passes) if passes else spec.with_options({"opt": "none"})
-        with trial.variant(self.target.role, cured) as subject:
-            found = trial.audit(subject, [name])
-        return found.failure is None and not found.faults
+        runtime, passes = self.blamed.runtime, self.target.divergence.optimizers
+        cured = runtime.without_passes(passes) if passes else runtime.unoptimized()
+        return cured is not None and audit_with(trial.runs[self.target.role], using(cured), [name], self.scope).clears(
+            [name]
+        )
 
 
 def run(provider: Provider, piece: Piece) -> dict[str, Value]:

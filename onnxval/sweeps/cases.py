@@ -8,19 +8,19 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxval.comparison.api import compare
 from onnxval.errors import InputError
 from onnxval.load.model import CUSTOM_DOMAIN, load_model
 from onnxval.load.samples import Sample
-from onnxval.providers import parse_provider
-from onnxval.providers.base import Kernels
+from onnxval.pipeline.api import compare
+from onnxval.pipeline.request import Tolerance
 from onnxval.report import Comparison, NodeReport, Verdict, worst_status
+from onnxval.runtimes import Kernels, parse_provider
+from onnxval.runtimes.session import USER_KERNEL
 from onnxval.sweeps.policies import CrossCheck
 from onnxval.sweeps.results import CaseResult
 from onnxval.sweeps.wording import describe_comparison
 from onnxval_models.operators import Case, find_cases
 
-_USER = "user"
 # Some kernels are registered for an operator, and then refuse a mode of it when they run.
 _REFUSAL = re.compile(r"only supports|not supported|does not support|not implemented", re.IGNORECASE)
 
@@ -51,6 +51,8 @@ class Bench:
     replaced: frozenset[str] = frozenset()
     exact: bool = False
     timeout: float | None = None
+    atol: Tolerance = None
+    rtol: Tolerance = None
 
     def run(self, case: Case) -> list[CaseResult]:
         kernels = kernels_for(case, self.kernels)
@@ -61,22 +63,24 @@ class Bench:
             kernels=kernels,
             detections="none",
             explain=False,
+            atol=self.atol,
+            rtol=self.rtol,
             timeout=self.timeout,
         )
         return [self._result(case, comparison) for comparison in report.comparisons]
 
     def lacks_kernel(self, case: Case, provider: str, ran_on: str | None) -> bool:
-        name = parse_provider(provider).name
-        if name == "triton" and case.operator.op_type in self.replaced:
-            return ran_on != _USER
+        runtime = parse_provider(provider)
+        if runtime.takes_kernels and case.operator.op_type in self.replaced:
+            return ran_on != USER_KERNEL
         # A function that ORT expanded ran on "cpu or cuda": its shape arithmetic stays on the CPU.
-        return name not in (ran_on or "").split(" or ")
+        return runtime.name not in (ran_on or "").split(" or ")
 
     def _result(self, case: Case, comparison: Comparison) -> CaseResult:
         result = CaseResult(case.operator.name, case.name, comparison.candidate, comparison.verdict)
         result.replay = self._replay(case, comparison)
         if (failure := comparison.failure) is not None and comparison.verdict == "error":
-            built_in = parse_provider(failure.provider).name != "triton"
+            built_in = not parse_provider(failure.provider).takes_kernels
             refused = failure.kind == "error" and built_in and _REFUSAL.search(failure.message)
             result.outcome = "unsupported" if refused or failure.kind == "unsupported" else "error"
             result.blamed, result.description = failure.provider, failure.message
@@ -114,15 +118,13 @@ class Bench:
     def _replay(self, case: Case, comparison: Comparison) -> str:
         """Kernels that were given as functions have no command line."""
         words = ["onnxval", "ops", case.id, "--providers", f"{comparison.reference},{comparison.candidate}"]
-        if self.kernels is not None and uses_triton([comparison.reference, comparison.candidate]):
+        if self.kernels is not None and any(
+            parse_provider(each).takes_kernels for each in (comparison.reference, comparison.candidate)
+        ):
             if isinstance(self.kernels, Mapping):
                 return ""
             words += ["--kernels", os.fspath(self.kernels)]
         return shlex.join(words + ["--exact"] * self.exact)
-
-
-def uses_triton(providers: Sequence[str]) -> bool:
-    return any(parse_provider(provider).name == "triton" for provider in providers)
 
 
 def _verdict_of_nodes(nodes: Sequence[NodeReport]) -> Verdict:

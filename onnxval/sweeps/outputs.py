@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,19 +11,18 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxval.comparison.crew import Crew
-from onnxval.comparison.runners import Runner
+from onnxval.comparison.gate import all_nan
 from onnxval.errors import InputError
-from onnxval.judge.gate import all_nan
 from onnxval.load.model import Model, Value
 from onnxval.load.samples import Sample
 from onnxval.numerics.convert import stored_array, to_numpy, to_torch
 from onnxval.numerics.difference import describe_mismatch, is_float, measure, same_bits
 from onnxval.ops import Unsupported, evaluate
-from onnxval.providers import open_provider
-from onnxval.providers.base import Arrays, Kernels
+from onnxval.pipeline.sides import Models
+from onnxval.runtimes import Arrays, Kernels
 from onnxval.sweeps.policies import CrossCheck, Levels, Mismatch, Tolerance
 from onnxval.sweeps.wording import describe_difference
+from onnxval.workers import open_provider
 
 
 @dataclass(frozen=True)
@@ -76,38 +76,32 @@ def check_outputs(
     **settings: Any,
 ) -> Checked:
     """`settings` are those of `open_provider`. Raises ProviderError if a provider fails."""
-    outputs = [spec.name for spec in model.outputs]
-    if unknown := {*policy.atol, *policy.rtol} - {"", *outputs}:
-        raise InputError(f"a tolerance names {min(unknown)!r}, but the model's outputs are {', '.join(outputs)}")
-    with Crew() as crew:
-        for label in providers:
-            crew.hire(open_provider(label, kernels, **settings))
-        runners = [Runner(each, twin if index and twin else model, model) for index, each in enumerate(crew.providers)]
-        for loading in [crew.start(runner.provider, runner.load) for runner in runners]:
-            loading.result()
-        problems = [problem for sample in samples for problem in _check_sample(runners, sample, policy)]
-        idle = [reason for runner in runners if runner.session and (reason := runner.session.idle_reason())]
-    return Checked(problems, idle)
+    models = Models(model, twin or model)
+    models.check_tolerances(policy.atol, policy.rtol)
+    problems = []
+    with ExitStack() as stack:
+        opened = [stack.enter_context(open_provider(label, kernels, **settings)) for label in providers]
+        reference, *others = (each.load(models.twin if index else model) for index, each in enumerate(opened))
+        for sample in samples:
+            expected = reference.run(sample.arrays)
+            truth = float64_outputs(model, sample.arrays) if policy.cross_check else {}
+            for provider, session in zip(opened[1:], others, strict=True):
+                actual = session.run(models.inputs_for(models.twin, sample.arrays))
+                renamed = {name: actual[own] for own, name in models.output_names.items()}
+                found = [*session.misconduct().values(), *_problems(policy, expected, renamed, truth)]
+                problems += [(provider.label, text) for text in found]
+        return Checked(problems, [reason for session in (reference, *others) if (reason := session.idle_reason())])
 
 
-def _check_sample(runners: list[Runner], sample: Sample, policy: Policy) -> Iterator[tuple[str, str]]:
-    expected, *others = (_run(runner, sample.arrays) for runner in runners)
-    truth = float64_outputs(runners[0].model, sample.arrays) if policy.cross_check else {}
-    for runner, actual in zip(runners[1:], others, strict=True):
-        if all_nan(expected) and all_nan(actual):
-            yield runner.label, "nothing was compared: all outputs are NaN on both sides"
-        for own, name in runner.renames.items():
-            yield from (
-                (runner.label, text) for text in policy.problems(name, expected[name], actual[own], truth.get(name))
-            )
-
-
-def _run(runner: Runner, arrays: Arrays) -> dict[str, Value]:
-    outputs = runner.run(arrays)
-    if outputs is None:
-        assert runner.failure is not None
-        raise runner.failure
-    return outputs
+def _problems(policy: Policy, expected: Arrays, actual: Arrays, truth: Arrays) -> Iterator[str]:
+    if all_nan(expected) and all_nan(actual):
+        yield "nothing was compared: all outputs are NaN on both sides"
+    for name, value in expected.items():
+        yield from (
+            policy.problems(name, value, actual[name], truth.get(name))
+            if name in actual
+            else [f"the twin lacks the output {name}"]
+        )
 
 
 def float64_outputs(model: Model, inputs: Arrays) -> dict[str, Value]:

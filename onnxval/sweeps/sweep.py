@@ -7,17 +7,16 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from onnxval.errors import InputError
-from onnxval.providers import open_provider, parse_providers
-from onnxval.providers.availability import working_providers
-from onnxval.providers.base import Kernels, ProviderSettings
-from onnxval.providers.local import local_provider
-from onnxval.providers.spec import ProviderSpec
-from onnxval.sweeps.cases import Bench, select_cases, uses_triton
+from onnxval.runtimes import Kernels, Provider, parse_provider, parse_providers
+from onnxval.runtimes.registry import DEFAULT_PROVIDERS, KERNEL_PROVIDER
+from onnxval.sweeps.cases import Bench, select_cases
 from onnxval.sweeps.results import SweepReport
+from onnxval.workers import open_provider
+from onnxval.workers.availability import working_providers
 from onnxval_models.operators import OPERATORS
 
 if TYPE_CHECKING:
-    from onnxval.comparison.api import Progress
+    from onnxval.pipeline.request import Progress, Tolerance
 
 
 def sweep(
@@ -54,23 +53,24 @@ def sweep(
 
 
 def open_bench(
-    providers: str | Sequence[str] | None, kernels: Kernels, exact: bool = False, timeout: float | None = None
+    providers: str | Sequence[str] | None,
+    kernels: Kernels,
+    exact: bool = False,
+    timeout: float | None = None,
+    **gate: Tolerance,
 ) -> Bench:
     labels = provider_labels(providers, kernels)
     if len(labels) < 2 or len(set(labels)) < len(labels):
         others = "cpu,reference" if providers is None else "cpu,triton"  # by default, triton would be among them
         raise InputError(f"a sweep needs two or more different providers, not {','.join(labels)}: try {others}")
-    return Bench(labels, kernels, _replaced(kernels), exact, timeout)
+    return Bench(labels, kernels, _replaced(kernels), exact, timeout, **gate)
 
 
 def provider_labels(providers: str | Sequence[str] | None, kernels: Kernels) -> list[str]:
     """By default, cpu and triton for kernels; otherwise those of cpu, cuda and triton that work here."""
     if providers is None:
-        return working_providers() if kernels is None else ["cpu", "triton"]
-    labels = [str(spec) for spec in parse_providers(providers)]
-    if kernels is not None and not uses_triton(labels):
-        raise InputError("--kernels replaces operators on the triton provider, which is not among --providers")
-    return labels
+        return working_providers() if kernels is None else [DEFAULT_PROVIDERS[0], KERNEL_PROVIDER]
+    return [str(runtime) for runtime in parse_providers(providers, kernels)]
 
 
 def _replaced(kernels: Kernels) -> frozenset[str]:
@@ -79,5 +79,5 @@ def _replaced(kernels: Kernels) -> frozenset[str]:
     from onnxval.interpreter.user_kernels import load_kernels
 
     # Opening the provider chooses between Triton's compiler and its interpreter, which must precede the import.
-    with local_provider(ProviderSpec("triton"), ProviderSettings()):
+    with Provider(parse_provider(KERNEL_PROVIDER)):
         return frozenset(entry.op_type for entry in load_kernels(kernels))

@@ -16,6 +16,7 @@ from onnxval.report import Comparison, NodeReport, Report, Status, Verdict
 from onnxval.views.page.chart import error_chart
 from onnxval.views.page.figures import heat_figure, scene
 from onnxval.views.page.wording import CAUSES, STATUSES, VERDICTS, box_text, distinct, number, visible
+from onnxval.views.text import describe_coverage
 
 _PAGE = "onnxval.views.page"
 
@@ -37,6 +38,7 @@ def render(report: Report) -> str:
         distinct=distinct,
         status_counts=_status_counts,
         CAUSES=CAUSES,
+        describe_coverage=describe_coverage,
         STATUSES=STATUSES,
         VERDICTS=VERDICTS,
     )

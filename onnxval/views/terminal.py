@@ -13,12 +13,13 @@ from rich.table import Table
 from rich.text import Text
 
 from onnxval.report import Comparison, Divergence, NodeReport, Report
-from onnxval.views.text import plain
+from onnxval.views.text import describe_coverage, plain
 
 _COLOURS = {"identical": "green", "rounding": "green", "precision": "cyan", "inconclusive": "yellow"}
 _STATUS_COLOURS = {"fault": "bold red", "flip": "red", "precision": "cyan", "unjudged": "yellow"}
 _STATUS_ORDER = ("identical", "rounding", "precision", "inherited", "flip", "fault", "unjudged")
 _PLACES = {"cpu": "ORT CPU", "torch": "torch", "triton": "Triton", "user": "your kernels", "cuda": "CUDA"}
+_DRIFT_ROWS = {"overflow": "overflow", "unexplained": "opens at", "specification": "opens at"}
 _FEW = 3
 Row = tuple[str, str]
 
@@ -39,6 +40,8 @@ def print_report(report: Report, console: Console | None = None, verbose: bool =
     rows += [("note", note) for note in report.notes]
     if report.exact and report.exit_code == 1 and report.verdict in ("rounding", "precision"):
         rows.append(("note", "--exact asks for the same bits, so this fails"))
+    if report.strict and report.exit_code == 3 and report.verdict != "inconclusive":
+        rows.append(("note", "--strict asks for every node of every sample to be judged, so this exits with 3"))
     for label, text in rows:
         console.print(Text(f"{plain(label)}: {plain(text)}", style="dim"), soft_wrap=True)
 
@@ -81,11 +84,9 @@ def _rows(comparison: Comparison, twins: bool, limit: int | None) -> Iterator[Ro
         detail = "" if told else f": {sides(divergent.description)}"
         yield "decided", f"{_node(divergent)}{detail}{'' if divergent.confirmed else ' (unconfirmed)'}"
     if comparison.verdict == "drift" and divergent is not None:
-        yield "overflow" if divergent.cause == "overflow" else "largest", f"{_node(divergent)}: {divergent.description}"
+        yield _DRIFT_ROWS.get(divergent.cause, "largest"), f"{_node(divergent)}: {divergent.description}"
     if comparison.origin:
-        is_tf32 = comparison.verdict == "precision" and divergent is not None and divergent.cause == "tf32"
-        proof = " (confirmed with TF32 off)" if divergent and divergent.confirmed else " (unconfirmed)"
-        yield "cause", comparison.origin + proof * is_tf32
+        yield "cause", comparison.origin + _proof(comparison)
     if comparison.cure is not None:
         yield "cure", f"{comparison.cure.provider} {comparison.cure.description} (checked)"
         yield from (("python", line) for line in (comparison.cure.session_code or "").splitlines())
@@ -98,16 +99,27 @@ def _rows(comparison: Comparison, twins: bool, limit: int | None) -> Iterator[Ro
     yield from _closing_rows(comparison, limit)
 
 
+def _proof(comparison: Comparison) -> str:
+    divergent = comparison.first_divergent
+    if divergent is None or divergent.cause not in ("tf32", "amplified", "low-precision"):
+        return ""
+    if not divergent.confirmed:
+        return " (unconfirmed)"
+    by_noise = " (confirmed: noise of that size opens such a gap)" * (comparison.verdict == "drift")
+    return " (confirmed with TF32 off)" if divergent.cause == "tf32" else by_noise
+
+
 def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None) -> Iterator[Row]:
     fused = f", fused as {_names(divergent.region, limit and 6)}" if len(divergent.region) > 1 else ""
     where = "in the twin" if divergent.cause == "model" else f"on {divergent.provider}"
+    where += f", in {divergent.sample}" if comparison.samples.total > 1 else ""
     yield "wrong", f"{_node(divergent)} {where}{fused}"
     yield "", divergent.description
     ran_on = next((node.ran_on for node in comparison.nodes if node.name == divergent.node), None)
     causes = {
         "kernel": f"{'your' if ran_on == 'user' else 'the'} {divergent.op_type} kernel is wrong on its own inputs",
         "model": "the two models differ here, by more than casting or quantizing explains",
-        "nondeterminism": "the node gives another result on each run",
+        "nondeterminism": "the node does not give the same result on every run",
         "optimizer": f"ORT's optimizer: {' + '.join(divergent.optimizers) or 'no single set of passes was found'}",
     }
     yield "cause", causes.get(divergent.cause, divergent.cause) + ("" if divergent.confirmed else " (unconfirmed)")
@@ -126,13 +138,14 @@ def _closing_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
     samples = comparison.samples
     if samples.total > 1:
         changed = f" ({samples.flip_rate:.1%}): {_names(samples.changed, limit and 5)}" if samples.changed else ""
-        looked = f"{len(samples.inspected)} inspected node by node, {samples.shown} shown"
-        yield "samples", f"{len(samples.changed):,} of {samples.total:,} changed{changed}; {looked}"
+        yield "samples", f"{len(samples.changed):,} of {samples.total:,} changed{changed}; {samples.shown} shown"
     if comparison.detections is not None:
         yield "results", comparison.detections.assumed
     if comparison.nodes:
         yield "nodes", _node_counts(comparison.nodes)
-    yield from _some([("skipped", text) for text in comparison.not_inspected], limit, "parts not inspected")
+    if samples.total:
+        yield "judged", describe_coverage(comparison.coverage)
+    yield from _some([("not judged", text) for text in comparison.not_inspected], limit, "reasons")
     yield from _some([("note", text) for text in comparison.notes], limit, "notes")
 
 
@@ -141,6 +154,7 @@ def _node(divergent: Divergence) -> str:
 
 
 def _node_counts(nodes: list[NodeReport]) -> str:
+    nodes = [node for node in nodes if node.counted]
     statuses = Counter(node.status for node in nodes)
     counts = ", ".join(f"{statuses[status]:,} {status}" for status in _STATUS_ORDER if statuses[status])  # type: ignore[index]
     places = Counter(node.ran_on for node in nodes if node.ran_on != "folded")

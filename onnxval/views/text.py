@@ -1,9 +1,30 @@
-"""Text from a model stays text."""
+"""Wording that the views share. Text from a model stays text."""
 
 from __future__ import annotations
+
+from onnxval.report import Coverage
 
 
 def plain(text: object) -> str:
     """Spell out control characters, so that a name cannot move the cursor, break a line or reverse what follows."""
     whole = str(text)
     return whole if whole.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)
+
+
+def describe_coverage(coverage: Coverage) -> str:
+    def share(part: int, whole: int, noun: str) -> str:
+        if part == whole:
+            return f"the one {noun}" if whole == 1 else f"all {whole:,} {noun}s"
+        return f"{part:,} of {whole:,} {noun}{'s' * (whole != 1)}"
+
+    nodes, samples = (
+        share(coverage.judged, coverage.nodes, "node"),
+        share(coverage.samples_judged, coverage.samples, "sample"),
+    )
+    if not coverage.judged and coverage.nodes:
+        return "no node: only the results were compared"
+    agreed = f"; {coverage.agreed:,} more agree to the bit, which does not show them right" * bool(coverage.agreed)
+    others = "; the others by their results alone (--inspect all judges all)" * (
+        coverage.samples_judged < coverage.samples
+    )
+    return f"{nodes} on {samples}{others}{agreed}"

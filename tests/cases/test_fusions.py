@@ -7,7 +7,7 @@ import onnxval
 from fusions import GRAPHS
 from graphs import normal, parse
 from onnxval.load.model import load_model
-from onnxval.providers import open_provider
+from onnxval.workers import open_provider
 from reported import require_difference
 
 PROVIDERS = "cpu:opt=none,cpu"

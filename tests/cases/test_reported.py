@@ -5,10 +5,6 @@ import pytest
 
 import onnxval
 import reported
-from onnxval.judge.trace import CANDIDATE, Subject
-from onnxval.judge.walk import WalkSettings, walk
-from onnxval.load.model import load_model
-from onnxval.providers import open_provider
 from reported import require_difference, run_plainly
 
 OPTIMIZERS = "cpu:opt=none,cpu"
@@ -120,10 +116,6 @@ def test_a_cuda_kernel_is_blamed_and_moved_to_the_cpu(case, cause, undefined):
     ],
 )
 def test_the_cpu_is_cleared_in_the_cuda_cases(case):
-    """Otherwise it would take CUDA's blame. Between two CPU runs the bits agree, so it is judged alone."""
-    model, inputs = load_model(case()[0]), case()[1]
-    with open_provider("cpu") as provider, provider.load(model) as session:
-        subject = Subject(CANDIDATE, "cpu", provider, provider.spec, model, session, inputs)
-        found = walk(None, subject, WalkSettings(1 << 20))
-    assert found.faults == []
-    assert found.nodes["suspect"].own is not None
+    """Otherwise it would take CUDA's blame."""
+    found = judged("cpu,cpu", *case())
+    assert (found.verdict, found.coverage.judged) == ("identical", found.coverage.nodes)

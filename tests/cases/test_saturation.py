@@ -7,7 +7,7 @@ import onnxval
 from graphs import normal, parse
 from on_ort import int8_products_saturate
 from onnxval.load.model import load_model
-from onnxval.providers import open_provider
+from onnxval.workers import open_provider
 
 SATURATES = int8_products_saturate()
 CURED = "cpu:session.x64quantprecision=1"

@@ -7,10 +7,7 @@ import torch
 
 import onnxval
 from graphs import normal, parse
-from onnxval.judge.trace import Subject
-from onnxval.judge.walk import WalkSettings, walk
-from onnxval.load.model import load_model
-from onnxval.providers import open_provider, parse_provider
+from scripted import Scripted, one_ulp_up
 
 BOXES = np.float32([[[0, 0, 10, 10], [20, 20, 30, 30], [40, 40, 50, 50], [60, 60, 70, 70]]])
 TWO_STAGES = """(float[4] first, float[4] second, float[4,4] all_boxes) => (float[N,4] boxes, float[N] scores) {
@@ -123,21 +120,6 @@ def test_a_fault_in_a_loop_is_blamed_on_the_inner_node():
     assert (found.verdict, found.faults, found.first_divergent.provider) == ("fault", ["loop/squash"], "triton")
 
 
-def test_iterations_past_the_cap_are_listed(monkeypatch):
-    monkeypatch.setattr("onnxval.judge.bodies.MOST_INNER_NODES", 6)
-    model = parse(LOOP, trips=np.int64(5), yes=np.array(True))
-    found = onnxval.compare(model, ["cpu", "triton"], kernels={"Tanh": lambda x: x.tanh() * 1.0001}).comparisons[0]
-    assert found.not_inspected == ["loop: iterations 2 to 4"]
-
-
-def test_a_loop_that_carries_too_much_is_left_but_its_first_iterations_are_judged(monkeypatch):
-    monkeypatch.setattr("onnxval.judge.bodies.MOST_CARRIED_BYTES", 64)
-    model = parse(LOOP, trips=np.int64(5), yes=np.array(True))
-    found = onnxval.compare(model, ["cpu", "triton"], kernels={"Tanh": lambda x: x.tanh() * 1.0001}).comparisons[0]
-    assert found.faults == ["loop/squash"]
-    assert found.not_inspected == ["loop: iterations from 2 on, since it carries too much data"]
-
-
 @pytest.mark.parametrize("cap", [1, 5])
 def test_many_samples_give_the_flip_rate_and_name_those_that_changed(cap):
     def sample(score):
@@ -161,15 +143,10 @@ def test_rounding_inside_a_fused_region_is_not_taken_for_another_pixel():
         a = Conv(x, w)
         y = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(a, , scales)
     }"""
-    model = load_model(parse(text, w=normal(16, 64, 1, 1), scales=np.float32([1, 1, 2, 2])))
-    with open_provider("cpu") as provider:
-        subjects = []
-        spec, hidden = parse_provider("cpu:opt=none"), frozenset({"a"})
-        for role in range(2):
-            x = np.nextafter(normal(1, 64, 8, 8, seed=1), np.float32(role * 9))
-            subjects.append(Subject(role, "cpu", provider, spec, model, provider.load(model, spec), {"x": x}, hidden))
-        found = walk(*subjects, WalkSettings(2**20))
-    assert found.nodes["Resize_1"].accumulated.differing and not found.flips
+    model = parse(text, w=normal(16, 64, 1, 1), scales=np.float32([1, 1, 2, 2]))
+    providers = [Scripted(hides={"a"}), Scripted(hides={"a"}, changes={"a": one_ulp_up})]
+    found = onnxval.compare(model, providers, {"x": normal(1, 64, 8, 8, seed=1)}).comparisons[0]
+    assert found.nodes[1].accumulated.differing and (found.verdict, found.flips) == ("rounding", [])
 
 
 def test_a_flip_that_is_only_an_example_says_so():

@@ -11,7 +11,7 @@ import torch
 
 import onnxval
 from graphs import normal, parse
-from onnxval.explain.causes import minimal_subset
+from onnxval.experiments.minimise import minimise
 from onnxval.load.model import load_model
 from onnxval.load.recording_file import RecordingWriter
 
@@ -110,11 +110,11 @@ def test_tf32_is_confirmed_by_a_run_with_it_off():
 
 @pytest.mark.parametrize("needed", [{"a"}, {"z"}, {"c", "k", "x"}])
 def test_the_smallest_set_of_passes_is_found(needed):
-    assert set(minimal_subset("abcdefghijklmnopqrstuvwxyz", lambda chosen: needed <= set(chosen))) == needed
+    assert set(minimise("abcdefghijklmnopqrstuvwxyz", lambda chosen: needed <= set(chosen))) == needed
 
 
 def test_no_set_is_named_if_all_do_not_help():
-    assert minimal_subset("abc", lambda chosen: False) is None
+    assert minimise("abc", lambda chosen: False) is None
 
 
 @pytest.mark.parametrize("providers", ["cpu,triton", "triton,cpu"])

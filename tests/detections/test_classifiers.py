@@ -58,7 +58,7 @@ def test_what_is_guessed_to_be_a_classifier(body, rows):
         ("project = Gemm(x, w, b)", 4),
         ("output = MatMul(x, w)", 64),
         ("p = MatMul(x, w); n = Neg(p); mul_4_out = Mul(n, s)", 1),
-        ("output = MatMul(x, w4)", 1),
+        ("y = MatMul(x, w4)", 1),
         ("p = MatMul(x, w); output = Sigmoid(p)", 1),
         ("p = MatMul(x, w); output = LpNormalization(p)", 1),
         ("t = Transpose(x); y = MatMul(x, t)", 3),

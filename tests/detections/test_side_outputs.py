@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from graphs import parse
+from onnxval.comparison.gate import Gate
 from onnxval.detections import choose_reader
-from onnxval.judge.gate import Gate
 from onnxval.load.model import load_model
 
 f32 = np.float32

@@ -156,7 +156,11 @@ def test_a_failure_of_the_tapped_run_is_reported_as_that(tmp_path):
 
     model, inputs = graph("s = Tanh(x)\ny = Exp(s)", normal(16, 8))
     found = onnxval.compare(model, "cpu,triton", inputs, kernels=working_once()).comparisons[0]
-    assert (found.verdict, found.failure.provider, found.origin) == ("drift", "triton", None)
+    assert (found.verdict, found.failure.provider, found.origin) == (
+        "drift",
+        "triton",
+        "unexplained: no node could be compared",
+    )
     with pytest.raises(ProviderError, match="pop from empty list"):
         onnxval.reduce(model, "cpu,triton", inputs, kernels=working_once(), output=tmp_path / "out")
 

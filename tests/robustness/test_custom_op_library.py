@@ -26,7 +26,8 @@ def test_every_provider_that_uses_ort_gets_the_library(libraries, tmp_path):
     providers = ["cpu", "cpu:opt=none", "triton", f"recorded:{tmp_path / 'run'}"]
     report = onnxval.compare(MODEL, providers, custom_op_libraries=libraries)
     assert report.exit_code == 0
-    assert [comparison.nodes[1].status for comparison in report.comparisons] == ["identical"] * 3
+    # The library cannot vouch for itself, so its node agrees without being judged.
+    assert [(each.nodes[1].status, each.coverage.agreed) for each in report.comparisons] == [("unjudged", 1)] * 3
 
 
 def test_a_wrong_node_after_the_custom_one_is_blamed_alone(libraries):

@@ -134,7 +134,7 @@ def assert_agreement(report):
             comparison.summary,
             comparison.failure,
         )
-        assert not comparison.not_inspected and not comparison.notes
+        assert not comparison.notes and all("the oracle lacks" in each for each in comparison.not_inspected)
 
 
 @pytest.mark.parametrize("name", ORDINARY)

@@ -1,8 +1,11 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 from sweeps.flawed_kernels import instance_norm, instance_norm_infer
 
+import onnxval
 from graphs import normal, parse
 from onnxval.errors import InputError
 from onnxval.ops import Unsupported
@@ -50,10 +53,12 @@ def test_exact_fails_on_rounding():
     assert_agree(SQUARE, ["cpu", "cpu:opt=none"], X, exact=True)
 
 
-def test_a_tolerance_replaces_the_own_error_rule():
-    assert_agree(SQUARE, inputs=X, kernels=square_with_gain(1.0001), rtol={"y": 2e-4})
-    with pytest.raises(AssertionError, match="100 of 100 elements are outside atol=0, rtol=5e-05"):
-        assert_agree(SQUARE, inputs=X, kernels=square_with_gain(1.0001), rtol=5e-5)
+@pytest.mark.parametrize(("gain", "rtol", "verdict"), [(1.0001, 2e-4, "fault"), (1, 0, "identical")])
+def test_a_tolerance_gives_the_verdict_of_the_command(gain, rtol, verdict):
+    options = {"inputs": X, "kernels": square_with_gain(gain), "rtol": {"y": rtol}}
+    assert onnxval.compare(SQUARE, "cpu,triton", **options).verdict == verdict
+    with pytest.raises(AssertionError, match="Mul_0 is wrong") if verdict == "fault" else contextlib.nullcontext():
+        assert_agree(SQUARE, **options)
 
 
 def test_a_tolerance_takes_the_options_for_inputs_and_providers():
@@ -130,7 +135,7 @@ def test_a_kernel_that_raises_or_has_the_wrong_shape_fails(policy):
         ({"levels": -1}, "0 or more"),
         ({"atol": {"z": 1}}, "outputs are y"),
         ({"cross_check": 2}, "three positive ratios"),
-        ({"atol": 1, "score_threshold": 0.5}, "leave out score_threshold"),
+        ({"levels": 1, "score_threshold": 0.5}, "leave out score_threshold"),
         ({"atol": 1, "timeout": -1}, "not a number of seconds"),
     ],
 )

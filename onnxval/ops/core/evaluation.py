@@ -78,7 +78,7 @@ def run_semantics(
     wanted = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
     context = {
         "opset": node.version,
-        "node_name": node.name,
+        "node": node,
         "output_count": len(node.outputs),
         "device": device,
         "native": native,

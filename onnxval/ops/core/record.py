@@ -75,7 +75,7 @@ class Op:
     or a tuple of them; a list is one sequence. It never writes to its inputs. It gets these keywords if it names them:
 
         opset          the opset of the node's domain
-        node_name      the node's name
+        node           the node itself
         output_count   how many outputs the node has
         device         where results belong, for operators that have no input there
         native         true if float64 inputs are the model's own type, false if they may be widened float32

@@ -9,7 +9,7 @@ VERDICTS = {
     "identical": "The same bits in the results and in all compared tensors.",
     "rounding": "Every judged node is within its allowance, and the results hold.",
     "precision": "Reduced precision explains the difference, and the results hold.",
-    "inconclusive": "Nothing was really compared.",
+    "inconclusive": "Nothing was really compared, or judging failed.",
     "error": "A provider could not run.",
     "drift": "No node was found wrong, but a result is past its gate.",
     "flip": "No node was found wrong, but a decision flipped and changed the results.",
@@ -34,6 +34,8 @@ CAUSES = {
     "amplified": "amplified rounding",
     "overflow": "an overflow",
     "flip": "a flipped decision",
+    "specification": "two readings of the specification",
+    "unexplained": "unexplained",
 }
 
 

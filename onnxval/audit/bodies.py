@@ -1,0 +1,83 @@
+"""The subgraphs of If, Loop and Scan, as models of their own that a runtime can run and tap."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxval.audit.own_error import slot_value
+from onnxval.audit.steps import Step
+from onnxval.load.model import Model, Value, captures, load_model
+from onnxval.load.partial import input_for, partial_model
+from onnxval.numerics.convert import stored_array, to_numpy, to_torch
+from onnxval.ops import op_of
+from onnxval.runtimes import Run, Side
+
+# Hears of each run of a subgraph, with the name of the attribute that holds it.
+Visit = Callable[[str, Run], None]
+
+
+def has_bodies(node: ir.Node) -> bool:
+    return op_of(node).control_flow is not None
+
+
+def unroll(step: Step, outer: Run, sessions: ExitStack, visit: Visit) -> list[Any]:
+    """Drive the node by hand, with its subgraphs on the runtime and fed with its own tensors. Returns its outputs."""
+    values = {value: slot_value(slot, step.device) for value, slot in step.slots.items()}
+    constants = {value for value, slot in step.slots.items() if slot.constant and isinstance(values[value], np.ndarray)}
+    names = {a.as_graph(): name for name, a in step.node.attributes.items() if a.type == ir.AttributeType.GRAPH}
+    captured = {graph: captures(graph) for graph in names}
+    opened: dict[ir.Graph, Run] = {}
+    runtime = outer.runtime.inside(step.name)
+
+    def run(graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
+        fed = {value.name or "": to_numpy(argument) for value, argument in zip(graph.inputs, arguments, strict=False)}
+        fed |= {value.name or "": values[value] for value in captured[graph] if value not in constants}
+        if graph not in opened:
+            weights = {value.name or "": values[value] for value in captured[graph] if value in constants}
+            model = _standalone(graph, outer.model, fed, weights)
+            session = sessions.enter_context(outer.provider.load(model, runtime))
+            opened[graph] = Run(Side(model, runtime), outer.provider, session, fed)
+        outputs = opened[graph].session.run(fed)
+        visit(names[graph], dataclasses.replace(opened[graph], inputs=fed, outputs=outputs))
+        return [to_torch(outputs[value.name or ""]) for value in graph.outputs]
+
+    drive = op_of(step.node).control_flow
+    assert drive is not None
+    return drive(step.node, [to_torch(values[v]) if v in values else None for v in step.node.inputs], run, "cpu")
+
+
+class _Enough(Exception):
+    pass
+
+
+def first_runs(step: Step, outer: Run, sessions: ExitStack, budget: int) -> list[tuple[str, Run]]:
+    """The runs of the node's subgraphs, for as long as what they read fits in `budget` bytes; one at least."""
+    runs: list[tuple[str, Run]] = []
+    held: dict[int, int] = {}
+
+    def keep(branch: str, body: Run) -> None:
+        held.update({id(value): getattr(value, "nbytes", 0) for value in body.inputs.values()})
+        if runs and sum(held.values()) > budget:
+            raise _Enough
+        runs.append((branch, body))
+
+    with suppress(_Enough):
+        unroll(step, outer, sessions, keep)
+    return runs
+
+
+def _standalone(graph: ir.Graph, parent: Model, fed: dict[str, Value], weights: dict[str, Value]) -> Model:
+    declared = {value.name: ir.serde.serialize_value(value) for value in [*graph.inputs, *captures(graph)]}
+    inputs = [input_for(name, value, declared.get(name)) for name, value in fed.items()]
+    for info in inputs:
+        if info.type.HasField("tensor_type"):
+            info.type.tensor_type.ClearField("shape")  # What a loop carries may change rank.
+    stored = {name: stored_array(v.const_value) for name, v in graph.initializers.items() if v.const_value is not None}
+    nodes, outputs = map(ir.serde.serialize_node, graph), (value.name or "" for value in graph.outputs)
+    return load_model(partial_model(nodes, inputs, outputs, stored | weights, parent.header()))

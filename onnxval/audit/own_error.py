@@ -1,0 +1,173 @@
+"""Own error: is a node, or a fused region, right on the inputs that its runtime really gave it?"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxval.arithmetic import PLAIN, Arithmetic
+from onnxval.audit.findings import Finding, Region, Right, Unknown, Wrong
+from onnxval.audit.steps import Slot, Step
+from onnxval.errors import ProviderError
+from onnxval.interpreter.replay import replay
+from onnxval.load.model import Value, subgraphs
+from onnxval.numerics.convert import to_numpy, to_torch
+from onnxval.numerics.difference import heat_map
+from onnxval.ops import Trait, Unsupported, is_random, op_of, oracle
+from onnxval.ops.oracle import HALF_TYPES, Estimate
+from onnxval.report import OwnError
+from onnxval.runtimes import Runtime
+from onnxval.runtimes.session import FOLDED, ORT_CPU, UNRECORDED
+
+# ORT's largest fusion, attention, has five products. Through many more, an allowance would admit anything.
+_MOST_PRODUCTS = 8
+LARGEST_REGION = 400
+_TOO_LARGE = "too few of the tensors before it were exposed"
+
+
+def main_node(nodes: Sequence[ir.Node]) -> ir.Node:
+    """The node by which a fused region is known: its first that does more than convert or move data."""
+    routine = Trait.CONVERTS | Trait.MOVES_DATA | Trait.READS_SHAPE
+    working = (node for node in nodes if not op_of(node).has(routine))
+    quantizers = (node for node in nodes if op_of(node).has(Trait.QUANTIZES))
+    return next(working, None) or next(quantizers, nodes[-1])
+
+
+def region_of(nodes: Sequence[ir.Node], prefix: str = "") -> Region:
+    main, tensors = main_node(nodes), tuple(value.name or "" for value in nodes[-1].outputs)
+    return Region(tuple(f"{prefix}{node.name}" for node in nodes), f"{prefix}{main.name}", main.op_type, tensors)
+
+
+def judge(members: list[Step], region: Region, runtime: Runtime, ran_on: Callable[[Step], str]) -> Finding:
+    """`members` ends with the step whose outputs were seen. Nothing that goes wrong here can come out as Right."""
+    products = sum(op_of(step.node).has(Trait.PRODUCT) and not step.constant for step in members)
+    if len(members) > LARGEST_REGION or products > _MOST_PRODUCTS:
+        return Unknown(region, _TOO_LARGE)
+    try:
+        own = _own_error(members, runtime)
+        if own.outside:
+            return _wrong(members, region, own)
+    except Unsupported as error:
+        return Unknown(region, str(error))
+    except Exception as error:
+        return Unknown(region, oracle_failure(error), failed=True)
+    for step in members:
+        if step.replayed and not step.constant and {ORT_CPU, FOLDED, UNRECORDED} & {*ran_on(step).split(" or ")}:
+            return Unknown(region, f"{step.replayed}, and ORT CPU cannot vouch for itself")
+    return Right(region, own)
+
+
+def oracle_failure(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return f"the oracle failed ({type(error).__name__}{': ' * bool(first_line)}{first_line})"
+
+
+def _own_error(members: list[Step], runtime: Runtime) -> OwnError:
+    """Try the graph's own arithmetic first, then each reduced one that the runtime may use here."""
+    own = _check(members, PLAIN, str(runtime))
+    if not own.outside:
+        return own
+    quantized = any(op_of(step.node).has(Trait.QUANTIZED) for step in members)
+    halves = any(estimate.dtype in HALF_TYPES for estimate in members[-1].estimates[PLAIN])
+    for arithmetic in runtime.reduced_arithmetic(quantized, halves):
+        wider = _check(members, arithmetic, str(runtime))
+        if not wider.outside:
+            return dataclasses.replace(wider, precision="low-precision" if arithmetic.low_precision else "tf32")
+    return own
+
+
+def _check(members: list[Step], arithmetic: Arithmetic, label: str) -> OwnError:
+    _fill(members, arithmetic)
+    step = members[-1]
+    observed = [step.observed.get(index) for index in range(len(step.node.outputs))]
+    return oracle.check(step.node, input_estimates(step, arithmetic), step.estimates[arithmetic], observed, label)
+
+
+def _wrong(members: list[Step], region: Region, own: OwnError) -> Wrong:
+    step, position = members[-1], region.tensors.index(own.difference.tensor)
+    cases = (oracle.undefined(member.node, input_estimates(member)) for member in members)
+    drawn = heat_map(own.difference.tensor, step.estimates[PLAIN][position].held, step.observed[position])
+    witness = next((f"; {each.replayed}, so ORT CPU stood in for it" for each in members if each.replayed), "")
+    return Wrong(region, describe_wrong(own) + witness, own, undefined=next(filter(None, cases), None), heat_map=drawn)
+
+
+def describe_wrong(own: OwnError) -> str:
+    """The tensor, the count, the worst index, both values and the allowance."""
+    difference = own.difference
+    if difference.mismatch:
+        return f"{difference.tensor}: the oracle and {own.provider} have {difference.mismatch}"
+    count = f"{own.outside:,} of {difference.elements:,} elements of {difference.tensor}"
+    if difference.worst_index is None or difference.actual is None or difference.expected is None:
+        return f"{count} differ from the oracle's"
+    allowed = f"±{own.allowance:.2g} allowed" if own.allowance > 0 else "no error allowed"
+    return (
+        f"{count} {'is' if own.outside == 1 else 'are'} wrong; at {difference.worst_index}, "
+        f"{difference.actual:.9g} on {own.provider} should be {difference.expected:.9g} ({allowed})"
+    )
+
+
+def estimates_of(step: Step, arithmetic: Arithmetic = PLAIN) -> list[Estimate]:
+    if arithmetic not in step.estimates:
+        members = step.region(LARGEST_REGION)
+        if len(members) > LARGEST_REGION:
+            raise Unsupported(_TOO_LARGE)
+        _fill(members, arithmetic)
+    return step.estimates[arithmetic]
+
+
+def input_estimates(step: Step, arithmetic: Arithmetic = PLAIN) -> list[Estimate | None]:
+    return [slot_estimate(slot, step.device, arithmetic) if slot else None for slot in step.inputs]
+
+
+def slot_estimate(slot: Slot, device: str, arithmetic: Arithmetic = PLAIN) -> Estimate:
+    if slot.source is not None:
+        return estimates_of(slot.source, arithmetic)[slot.position]
+    return Estimate.exactly(slot.known(device), device, ir.DataType.FLOAT16 if slot.widened else None)
+
+
+def slot_value(slot: Slot | None, device: str) -> Value:
+    """The array that a node read or, inside a fused region, the oracle's value for it."""
+    if slot is None:
+        return None
+    if slot.source is None:
+        return to_numpy(slot.known(device))
+    estimate = slot_estimate(slot, device)
+    return to_numpy(estimate.held.to(HALF_TYPES[estimate.dtype]) if estimate.dtype in HALF_TYPES else estimate.held)
+
+
+def _fill(members: list[Step], arithmetic: Arithmetic) -> None:
+    for step in members:
+        if arithmetic not in step.estimates:
+            step.estimates[arithmetic] = _estimate(step, arithmetic)
+
+
+def _estimate(step: Step, arithmetic: Arithmetic) -> list[Estimate]:
+    inputs = input_estimates(step, arithmetic)
+    try:
+        if subgraphs(step.node):
+            raise Unsupported(f"{step.node.op_type} lies inside a fused region")
+        estimates = oracle.estimate(step.node, inputs, arithmetic)
+    except Unsupported as lacking:
+        given = [slot_estimate(slot, step.device, arithmetic) for slot in step.slots.values()]
+        if is_random(step.node) or not all(estimate.is_exact for estimate in given):
+            raise
+        case = f" ({lacking})" if op_of(step.node).semantics else ""
+        step.replayed = f"the oracle lacks {step.node.op_type}{case}"
+        return oracle.replayed(_replay(step, lacking), arithmetic, step.device)
+    for estimate in estimates:
+        # A node without inputs, such as Constant, does not know the device.
+        estimate.held = estimate.held if step.slots else to_torch(estimate.held, step.device)
+    return estimates
+
+
+def _replay(step: Step, lacking: Unsupported) -> Sequence[Any]:
+    values = {value: slot_value(slot, step.device) for value, slot in step.slots.items()}
+    captured = {value.name or "": array for value, array in values.items() if subgraphs(step.node)}
+    inputs = [values.get(value) if value else None for value in step.node.inputs]
+    try:
+        return replay(step.node, inputs, captured, libraries=step.libraries)
+    except (ProviderError, ImportError):
+        raise lacking from None

@@ -1,0 +1,123 @@
+"""Whether the results hold: the detections as sets, and every other output against its gate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxval.detections import Outcome, Reader
+from onnxval.load.model import Value
+from onnxval.numerics.difference import measure
+from onnxval.numerics.slices import measure_by_slice
+from onnxval.report import Difference
+from onnxval.runtimes import Arrays
+
+GATE = 0.01
+
+
+@dataclass(frozen=True)
+class Results:
+    """`failing` says why each thing is past its gate: an output, or a part of one, named "OUTPUT (PART)"."""
+
+    differences: list[Difference]
+    outcome: Outcome | None = None
+    failing: dict[str, str] = field(default_factory=dict)
+    # The largest error among what the gate looks at.
+    severity: float = 0.0
+    # The outputs that the detections are read from.
+    detection_outputs: tuple[str, ...] = ()
+    all_nan: bool = False
+
+    @property
+    def identical(self) -> bool:
+        return not any(difference.differing for difference in self.differences)
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.changed_outputs)
+
+    @property
+    def changed_outputs(self) -> list[str]:
+        detections = self.detection_outputs if self.outcome is not None and self.outcome.changed else ()
+        return [*detections, *map(self.output_of, self.failing)]
+
+    def output_of(self, part: str) -> str:
+        return part if any(each.tensor == part for each in self.differences) else part.rpartition(" (")[0]
+
+    @property
+    def badness(self) -> tuple[bool, int, int, float, bool]:
+        """Orders samples. A lost detection is worse than any other change."""
+        report = self.outcome.report if self.outcome else None
+        lost, changes = (report.dropped, len(report.changes)) if report else (0, 0)
+        return self.changed, lost, changes, self.severity, not self.identical
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Tolerances are by output name, with the default under ""."""
+
+    reader: Reader | None = None
+    atol: Mapping[str, float] = field(default_factory=dict)
+    rtol: Mapping[str, float] = field(default_factory=dict)
+
+    def compare(self, inputs: Arrays, reference: Arrays, candidate: Arrays) -> Results:
+        """Both sides' outputs go by the reference's names."""
+        gated = {name: (reference[name], candidate[name]) for name in reference if name in candidate}
+        differences = {name: measure(name, *pair) for name, pair in gated.items()}
+        lost = {
+            name: Difference(name, 1, 1, mismatch="the twin lacks it") for name in reference if name not in candidate
+        }
+        outcome, read = None, tuple[str, ...]()
+        if self.reader is not None:
+            outcome = self.reader.compare(inputs, reference, candidate)
+            read = tuple(self.reader.outputs or reference)
+            gated = {name: pair for name, pair in gated.items() if name not in self.reader.outputs}
+            gated |= outcome.aligned if any(each.differing for each in differences.values()) else {}
+        measured = {name: measure_by_slice(name, *pair) for name, pair in gated.items() if name not in lost}
+        objections = {name: self._objection(name, each, *gated[name]) for name, each in measured.items()}
+        failing = dict.fromkeys(lost, "the twin lacks it") | {name: text for name, text in objections.items() if text}
+        severity = max((each.size for each in (measured | lost).values()), default=0.0)
+        is_void = all_nan(reference) and all_nan(candidate)
+        return Results(list((differences | lost).values()), outcome, failing, severity, read, is_void)
+
+    def _objection(self, name: str, difference: Difference, expected: Value, actual: Value) -> str | None:
+        """Why this is past its gate, if it is."""
+        if not difference.differing or difference.mismatch:
+            return difference.mismatch
+        if non_finite := difference.nan_mismatches + difference.inf_mismatches:
+            return f"{non_finite:,} of {difference.elements:,} elements are NaN or infinite on one side only"
+        if isinstance(expected, list):
+            pairs = zip(expected, actual, strict=True)
+            return next(
+                filter(None, (self._objection(name, measure_by_slice(name, *pair), *pair) for pair in pairs)), None
+            )
+        output = name.partition(" (")[0]
+        atol, rtol = (given.get(name, given.get(output, given.get(""))) for given in (self.atol, self.rtol))
+        share = f"{difference.differing:,} of {difference.elements:,} elements"
+        differ = f"{share} differ, relative L2 {difference.relative_l2:.2g}"
+        if not _is_float_array(expected):
+            return differ
+        if atol is not None or rtol is not None:
+            return _outside_tolerance(expected, actual, atol or 0.0, rtol or 0.0)
+        if difference.relative_l2 <= GATE < difference.slice_error and difference.worst_slice:
+            axis, index = difference.worst_slice
+            return f"{differ}, but {difference.slice_error:.2g} at index {index} of axis {axis}"
+        return differ if difference.size > GATE else None
+
+
+def _outside_tolerance(expected: Value, actual: Value, atol: float, rtol: float) -> str | None:
+    actual, expected = (np.asarray(value).astype(np.float64) for value in (actual, expected))
+    outside = np.count_nonzero(~np.isclose(actual, expected, rtol=rtol, atol=atol, equal_nan=True))
+    return f"{outside:,} of {actual.size:,} elements are outside atol={atol:g}, rtol={rtol:g}" if outside else None
+
+
+def _is_float_array(value: Value) -> bool:
+    floats = ("float16", "bfloat16", "float32", "float64")
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.name in floats
+
+
+def all_nan(outputs: Arrays) -> bool:
+    real = [value for value in outputs.values() if _is_float_array(value) and value.size]
+    return bool(real) and all(np.isnan(value).all() for value in real)

@@ -1,0 +1,155 @@
+"""What is known of one candidate over its samples. Summaries merge, in any order and any number of times."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from onnxval.audit.findings import Audit, Unknown
+from onnxval.audit.graph_index import GraphIndex
+from onnxval.comparison.gate import Results
+from onnxval.comparison.wording import count, some
+from onnxval.report import Coverage, Failure, Flip, Samples
+
+_MOST_NEAR_FLIPS = 10
+
+
+@dataclass
+class Summary:
+    """Samples go by their index. Sets merge by union, and mappings keep the least value for each key."""
+
+    names: dict[int, str] = field(default_factory=dict)
+    compared: set[int] = field(default_factory=set)
+    # The samples with other bits anywhere, with any detection, with reduced precision at work, with changed results.
+    differing: set[int] = field(default_factory=set)
+    detecting: set[int] = field(default_factory=set)
+    reduced: set[int] = field(default_factory=set)
+    changed: set[int] = field(default_factory=set)
+    # The changed samples in which every change is a close call, those in which one is not, and those left to chance.
+    flipped: set[int] = field(default_factory=set)
+    drifted: set[int] = field(default_factory=set)
+    random: set[int] = field(default_factory=set)
+    audited: set[int] = field(default_factory=set)
+    judged: set[int] = field(default_factory=set)
+    # The counted nodes that ran, and why some were not judged, by role and name.
+    nodes: set[str] = field(default_factory=set)
+    unjudged: dict[tuple[bool, str], str] = field(default_factory=dict)
+    # For each wrong node, the first sample and the place at which it was found.
+    faults: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # Each with its first sample: why nothing was really compared, and why a pass would be unfounded.
+    voids: dict[str, int] = field(default_factory=dict)
+    doubts: dict[str, int] = field(default_factory=dict)
+    failures: dict[tuple[int, str], Failure] = field(default_factory=dict)
+    near_flips: dict[tuple[int, int], Flip] = field(default_factory=dict)
+
+    def __iadd__(self, other: Summary) -> Summary:
+        for each in fields(self):
+            ours, theirs = getattr(self, each.name), getattr(other, each.name)
+            if isinstance(ours, set):
+                ours |= theirs
+            else:
+                ours |= {key: _least(ours.get(key, value), value) for key, value in theirs.items()}
+        self.near_flips = dict(sorted(self.near_flips.items(), key=lambda item: item[0])[:_MOST_NEAR_FLIPS])
+        return self
+
+    def __add__(self, other: Summary) -> Summary:
+        merged = copy.deepcopy(self)
+        merged += other
+        return merged
+
+    @classmethod
+    def of_results(cls, sample: int, results: Results, random_node: str | None) -> Summary:
+        """`random_node` is given if every change lies behind a random node."""
+        found = cls(
+            compared={sample}, differing=_only(sample, not results.identical), changed=_only(sample, results.changed)
+        )
+        if results.outcome is not None:
+            report = results.outcome.report
+            found.detecting = _only(sample, report.reference or report.candidate)
+            # Decisions outside the graph need no tracing.
+            are_close = all(change.decision is not None and change.decision.close for change in report.changes)
+            found.flipped = _only(sample, results.changed and are_close and not results.failing)
+            found.near_flips = {(sample, place): flip for place, flip in enumerate(results.outcome.near_flips)}
+        if results.all_nan:
+            found.doubts["all outputs are NaN on both sides"] = sample
+        if random_node is not None:
+            found.random, found.doubts[f"the results differ through the random node {random_node}"] = {sample}, sample
+        return found
+
+    @classmethod
+    def of_failure(cls, sample: int, failure: Failure) -> Summary:
+        return cls(failures={(sample, failure.provider): failure})
+
+    @classmethod
+    def of_audits(
+        cls, sample: int, audits: tuple[Audit, Audit], indexes: tuple[GraphIndex, GraphIndex], labels: tuple[str, str]
+    ) -> Summary:
+        """A node counts as judged only if it was on every side that ran it."""
+        found = cls(audited={sample})
+        for audit, index, label in zip(audits, indexes, labels, strict=True):
+            is_own_graph = index is indexes[-1]
+            counted = [name for name in audit.ran_on if not index.nodes[name].uncounted]
+            unknown = {name: each for name in counted if isinstance(each := audit.of(name), Unknown)}
+            side = Summary(
+                nodes=set(counted if is_own_graph else ()),
+                unjudged={(is_own_graph, name): f"on {label}: {each.reason}" for name, each in unknown.items()},
+                faults={
+                    name: (sample, index.nodes[name].position if name in index.nodes else len(index.nodes))
+                    for wrong in audit.wrong
+                    for name in wrong.region.nodes
+                },
+                doubts={
+                    f"on {label}, {each.reason}": sample
+                    for each in audit.findings
+                    if isinstance(each, Unknown) and each.failed
+                },
+            )
+            found += side + cls.of_failure(sample, audit.failure) if audit.failure else side
+        found.judged = _only(
+            sample, not found.failures and not found.doubts and found.coverage().judged >= bool(found.nodes)
+        )
+        return found
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.failures[min(self.failures)] if self.failures else None
+
+    @property
+    def wrong_nodes(self) -> list[str]:
+        return sorted(self.faults, key=lambda name: (self.faults[name], name))
+
+    def coverage(self, same: frozenset[str] = frozenset()) -> Coverage:
+        """`same` are the nodes with equal bits on both sides."""
+        unjudged = {name for is_own_graph, name in self.unjudged if is_own_graph} - self.faults.keys()
+        total = len(self.names)
+        return Coverage(len(self.nodes), len(self.nodes - unjudged), len(unjudged & same), total, len(self.judged))
+
+    def not_judged(self) -> list[str]:
+        """A line for each reason, the most common first."""
+        by_reason = defaultdict(list)
+        for (is_own_graph, name), reason in sorted(self.unjudged.items()):
+            if name not in self.faults:
+                by_reason[" of the reference model" * (not is_own_graph), reason].append(name)
+        ranked = sorted(by_reason.items(), key=lambda item: -len(item[1]))
+        return [f"{count(len(names), 'node')}{whose} ({some(names)}) {reason}" for (whose, reason), names in ranked]
+
+    def samples(self, shown: int | None) -> Samples:
+        changed, inspected, flipped = (
+            [self.names[i] for i in sorted(each)] for each in (self.changed, self.audited, self.flipped - self.drifted)
+        )
+        rate = len(changed) / max(len(self.compared), 1)
+        return Samples(
+            len(self.compared), changed, rate, inspected, None if shown is None else self.names[shown], flipped
+        )
+
+
+def _only(sample: int, condition: object) -> set[int]:
+    return {sample} if condition else set()
+
+
+def _least(ours: Any, theirs: Any) -> Any:
+    if isinstance(ours, Failure):
+        return min(ours, theirs, key=lambda failure: (failure.node is None, repr(failure)))
+    return ours if isinstance(ours, Flip) else min(ours, theirs)

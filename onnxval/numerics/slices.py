@@ -1,0 +1,69 @@
+"""Each channel, row and column on its own scale, so that a large one hides no change in a small one."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from onnxval.load.values import Value
+from onnxval.numerics.convert import to_torch
+from onnxval.numerics.difference import is_float, measure
+from onnxval.report import Difference
+
+# A value this large that is the same on both sides is a mask, such as -1e9, and sets no scale.
+_MASK = 1e4
+# A slice with fewer values that are not zero may be small by chance, so it is held to the tensor's typical magnitude.
+_SHORT = 8
+# The rounding of its neighbours may leak into a slice near zero, up to this share of the typical magnitude.
+_LEAK = 1e-3
+_MOST_SAMPLED = 1 << 16
+
+
+def measure_by_slice(name: str, expected: Value, actual: Value) -> Difference:
+    """As `measure`, with the `slice_error` and `worst_slice` filled in."""
+    found = measure(name, expected, actual)
+    if not found.max_abs or found.mismatch:
+        return found
+    if isinstance(expected, list):
+        items = (measure_by_slice(name, *pair).slice_error for pair in zip(expected, actual, strict=True))
+        found.slice_error = max(items)
+        return found
+    right = to_torch(actual, getattr(actual, "device", "cpu"))
+    if is_float(right):
+        found.slice_error, found.worst_slice = _worst_slice(to_torch(expected, right.device), right)
+    return found
+
+
+def _worst_slice(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, list[int] | None]:
+    peak = float(torch.maximum(expected.abs().max().double(), actual.abs().max().double()))
+    # Squares of ordinary values fit float32, which is several times quicker.
+    is_ordinary = 1e-10 < peak < _MASK and torch.float64 not in (expected.dtype, actual.dtype)
+    expected, actual = (each.to(torch.float32 if is_ordinary else torch.float64) for each in (expected, actual))
+    errors = actual - expected
+    if not is_ordinary:
+        ignored = ~errors.isfinite() | ((errors == 0) & (expected.abs() >= _MASK))
+        expected, errors = expected.masked_fill(ignored, 0), errors.masked_fill_(ignored, 0)
+    flat = expected.reshape(-1)
+    sample = flat[:: max(flat.numel() // _MOST_SAMPLED, 1) | 1].abs()
+    typical = float(sample[sample > 0].median().nan_to_num())
+    squares, present = expected.square(), expected != 0
+    errors.square_()
+    # Scores and probabilities lie below 1, so a tensor of larger numbers sets no higher a floor than that.
+    floor = max(min(math.sqrt(float(squares.mean())), 1.0) / 2, _LEAK * typical)
+    worst, where = 0.0, None
+    for axis in (axis for axis, length in enumerate(expected.shape) if length > 1):
+        count = expected.numel() // expected.shape[axis]
+        error, own, filled = (_totals(each, axis) for each in (errors, squares, present))
+        floors = torch.where(filled < _SHORT, max(floor, 1.5 * typical), floor)
+        # The worst of many short slices is worse than the whole by chance alone.
+        chance = 1 + 4 / math.sqrt(count)
+        shares = ((error / count).sqrt() / torch.maximum((own / count).sqrt(), floors) / chance).nan_to_num(0)
+        if (largest := float(shares.max())) > worst:
+            worst, where = largest, [axis, int(shares.argmax())]
+    return worst, where
+
+
+def _totals(values: torch.Tensor, axis: int) -> torch.Tensor:
+    others = [other for other in range(values.ndim) if other != axis]
+    return values.sum(others) if others else values * 1

@@ -1,0 +1,1 @@
+"""Which tensors of two graphs are the same, and how far apart two runs have them."""

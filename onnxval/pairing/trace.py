@@ -1,0 +1,161 @@
+"""Where two runs part: the gap at each node, the decisions that flipped, and what a twin has changed.
+
+This compares one side with the other. Whether a side is right is for its audit to say.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from onnxval.audit import bodies
+from onnxval.audit.findings import Finding, Unknown
+from onnxval.audit.graph_index import index_of
+from onnxval.audit.own_error import region_of
+from onnxval.audit.steps import Step, Steps, retapping
+from onnxval.errors import ProviderError
+from onnxval.load.model import reads
+from onnxval.numerics.difference import is_float
+from onnxval.ops import Trait, Unsupported, flips, op_of
+from onnxval.pairing.changes import TwinChanges
+from onnxval.pairing.decisions import Decisions
+from onnxval.pairing.graphs import Pairing, pair_graphs
+from onnxval.pairing.lockstep import largest_gap, lockstep
+from onnxval.report import Difference, Failure
+from onnxval.runtimes import Run
+
+REFERENCE, CANDIDATE = 0, 1
+# Gaps and flips are traced through as many of a loop's iterations as make up this many nodes. Audits cover them all.
+_MOST_INNER_NODES = 1000
+
+
+@dataclass
+class Trace:
+    """All by the candidate's names for its nodes. Of a node that runs many times, the largest gap is kept."""
+
+    decisions: Decisions
+    gaps: dict[str, Difference] = field(default_factory=dict)
+    # The nodes whose outputs all have the same bits on both sides.
+    same: set[str] = field(default_factory=set)
+    counterparts: dict[str, str] = field(default_factory=dict)
+    # For each node whose output is NaN or infinite on one side only, that side's role.
+    overflows: dict[str, int] = field(default_factory=dict)
+    # In a twin: what was changed, and the nodes that are quantized or whose weights were cast.
+    changes: list[Finding] = field(default_factory=list)
+    narrowed: set[str] = field(default_factory=set)
+    failure: Failure | None = None
+
+
+def trace_runs(
+    runs: tuple[Run, Run],
+    pairing: Pairing,
+    budget: int,
+    *,
+    follows: Callable[[str], bool],
+    selections_only: bool = False,
+) -> Trace:
+    """`follows` says at which nodes to look for flips. `selections_only` fetches just what the choices of rows need."""
+
+    def walk() -> Trace:
+        trace = Trace(Decisions(budget))
+        wanted = [_tensors_of_selections(run) if selections_only else None for run in runs]
+        try:
+            _Tracer(trace, runs, pairing, budget, follows, "").walk(*wanted)
+        except ProviderError as error:
+            if error.kind == "retap":
+                raise
+            trace.failure = Failure.of(error, runs[CANDIDATE].side.label)
+        return trace
+
+    return retapping(walk, len(runs))
+
+
+def lasting_gaps(trace: Trace, run: Run) -> dict[str, float]:
+    """For each of the candidate's nodes, the gap that holds all along some path from it to an output."""
+    nodes = index_of(run.model).nodes
+    lasting = {
+        name: float("inf") for value in run.model.graph.outputs if (name := getattr(value.producer(), "name", ""))
+    }
+    for name in reversed(nodes):
+        lasting[name] = min(lasting.get(name, 0.0), trace.gaps[name].size if name in trace.gaps else float("inf"))
+        for source in nodes[name].sources:
+            lasting[source] = max(lasting.get(source, 0.0), lasting[name])
+    return lasting
+
+
+def _tensors_of_selections(run: Run) -> set[str]:
+    nodes = (node for node in run.model.graph if flips.selects_rows(node) or bodies.has_bodies(node))
+    return {value.name or "" for node in nodes for value in (*reads(node), *node.outputs)}
+
+
+@dataclass
+class _Tracer:
+    trace: Trace
+    runs: tuple[Run, Run]
+    pairing: Pairing
+    budget: int
+    follows: Callable[[str], bool]
+    prefix: str
+
+    def walk(self, theirs: Collection[str] | None = None, ours: Collection[str] | None = None) -> None:
+        reference, candidate = self.runs
+        changes = TwinChanges(self.prefix) if self.pairing.twins and ours is None else None
+        steps = Steps(reference, self.budget, wanted=theirs), Steps(candidate, self.budget, wanted=ours)
+        for step, other in lockstep(*steps, self.pairing):
+            candidate.provider.require_open()
+            name = self.prefix + step.name
+            gap = None if other is None else self._visit_pair(name, step, other)
+            if changes is not None and not step.constant:
+                partner = other if step.name in self.pairing.partners else None
+                if changes.visit(step, partner, gap) or op_of(step.node).has(Trait.QUANTIZED):
+                    self.trace.narrowed.add(name)
+            if not self.prefix:
+                candidate.provider.on_step(step.index + 1, len(candidate.model.graph))
+        known = {finding.region for finding in self.trace.changes}
+        found = changes.findings(candidate.model.graph) if changes else []
+        self.trace.changes += [finding for finding in found if finding.region not in known]
+
+    def _visit_pair(self, name: str, step: Step, other: Step) -> Difference | None:
+        trace, gap = self.trace, largest_gap(step, other, self.pairing)
+        trace.counterparts[name] = self.prefix + other.name
+        is_same = gap is not None and not gap.differing and step.observed.keys() == other.observed.keys()
+        if is_same and name not in trace.gaps:
+            trace.same.add(name)
+        elif not is_same:
+            trace.same.discard(name)
+        if gap is not None:
+            trace.gaps[name] = max(trace.gaps.get(name, gap), gap, key=lambda each: (each.size, each.differing))
+            if gap.nan_mismatches or gap.inf_mismatches:
+                trace.overflows.setdefault(name, CANDIDATE if _non_finite(step) >= _non_finite(other) else REFERENCE)
+        if step.node.op_type == other.node.op_type and not step.constant:
+            if bodies.has_bodies(step.node) and not is_same and all(run.runtime.can_rerun for run in self.runs):
+                self._visit_bodies(name, step, other)
+            if not self.prefix:
+                trace.decisions.keep_rows(step, other)
+            if self.follows(name):
+                trace.decisions.follow(name, step, other, is_same)
+        return gap
+
+    def _visit_bodies(self, name: str, step: Step, other: Step) -> None:
+        """Runs of one subgraph in one iteration go together."""
+        with ExitStack() as sessions:
+            try:
+                sides = zip((other, step), self.runs, strict=True)
+                theirs, ours = (bodies.first_runs(each, run, sessions, self.budget) for each, run in sides)
+            except (ProviderError, Unsupported) as error:
+                # The audits report this too, but only here are a twin's subgraphs compared with the reference's.
+                if self.pairing.twins:
+                    reason = f"its subgraph could not be compared with the reference's ({error})"
+                    self.trace.changes.append(Unknown(region_of([step.node], self.prefix), reason, failed=True))
+                return
+            visited = 0
+            for (their_branch, reference), (branch, candidate) in zip(theirs, ours, strict=False):
+                if branch == their_branch and visited < _MOST_INNER_NODES:
+                    pairing = pair_graphs(reference.model.graph, candidate.model.graph, self.pairing.twins)
+                    _Tracer(self.trace, (reference, candidate), pairing, self.budget, self.follows, f"{name}/").walk()
+                    visited += len(candidate.model.graph)
+
+
+def _non_finite(step: Step) -> int:
+    return sum(int((~tensor.isfinite()).sum()) for tensor in step.observed.values() if is_float(tensor))

@@ -1,0 +1,1 @@
+"""A comparison from top to bottom: sides, runs, audits, summary, experiments, report."""

@@ -1,0 +1,55 @@
+"""`onnxval.compare`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from onnxval.pipeline.comparing import comparing
+from onnxval.pipeline.request import Progress, Request, Tolerance
+from onnxval.report import Report
+from onnxval.runtimes import Kernels, Runtime
+
+if TYPE_CHECKING:
+    from onnxval.load.model import Model, ModelSource
+    from onnxval.load.recipe import Recipe
+    from onnxval.load.samples import Inputs
+
+
+def compare(
+    model: ModelSource | Model,
+    providers: str | Sequence[str | Runtime] | None = None,
+    inputs: Inputs = None,
+    *,
+    against: ModelSource | Model | None = None,
+    kernels: Kernels = None,
+    detections: str | None = None,
+    score_threshold: float | None = None,
+    iou_threshold: float | None = None,
+    exact: bool = False,
+    strict: bool = False,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
+    data_loader_script: str | os.PathLike[str] | None = None,
+    iterations: int | None = None,
+    seed: int = 0,
+    input_shapes: Any = None,
+    val_range: Any = None,
+    preprocess: str | Recipe | None = None,
+    inspect: int | Literal["all"] | None = None,
+    repeat: int = 1,
+    explain: bool = True,
+    memory: int | str | None = None,
+    timeout: float | None = None,
+    custom_op_libraries: Sequence[str] = (),
+    picture: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Run a model on several providers, the first being the reference, and say where and why they part.
+
+    The arguments are those of `onnxval compare`. Raises InputError for what cannot be used, and ProviderError if
+    nothing can be compared because a provider is missing here. A provider that fails on the model is in the report.
+    """
+    with comparing(Request(**locals())) as compared:
+        return compared.report

@@ -1,0 +1,268 @@
+"""ONNX Runtime's execution providers: their options, their arithmetic and the edits that they offer."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from onnxval.arithmetic import Arithmetic
+from onnxval.errors import InputError, ProviderError
+from onnxval.runtimes.base import Runtime, Workaround
+from onnxval.runtimes.session import Session
+
+if TYPE_CHECKING:
+    from onnxval.load.model import Model
+
+_LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+_MOST_THREADS = 1024
+_GPU_REMEDY = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+
+
+def short_name(execution_provider: str) -> str:
+    return execution_provider.lower().removesuffix("executionprovider")
+
+
+def execution_providers() -> dict[str, str]:
+    """ORT's name for each of its providers, whether or not this build has it."""
+    try:
+        import onnxruntime as ort
+    except ImportError as error:
+        remedy = "pip install onnxruntime (or onnxruntime-gpu)"
+        raise ProviderError(f"ONNX Runtime cannot be imported ({error}): {remedy}", "unavailable") from error
+    return {short_name(full): full for full in ort.get_all_providers()}
+
+
+def built_execution_providers() -> list[str]:
+    if not importlib.util.find_spec("onnxruntime"):
+        return []
+    import onnxruntime as ort
+
+    # Azure's provider calls remote endpoints, and runs no ordinary node.
+    return [name for name in map(short_name, ort.get_available_providers()) if name != "azure"]
+
+
+class OrtRuntime(Runtime):
+    """Any execution provider. A key with a dot is an entry of the session's configuration."""
+
+    known_options: ClassVar[Mapping[str, tuple[str, ...] | None]] = {
+        "opt": tuple(_LEVELS),
+        "disable": None,
+        "threads": None,
+        "tf32": ("on", "off"),
+        "cpu": None,
+    }
+    preloaded_modules = ("onnxval.runtimes.ort.session",)
+    # Whether other keys go to the execution provider.
+    forwards_options = True
+
+    @classmethod
+    def checked_option(cls, name: str, key: str, value: str) -> str:
+        if key == "threads" and not (value.isdecimal() and int(value) <= _MOST_THREADS):
+            raise InputError(f"{name}:threads={value} is not a whole number up to {_MOST_THREADS}")
+        if key not in cls.known_options and ("." in key or cls.forwards_options):
+            return value
+        return super().checked_option(name, key, value)
+
+    @property
+    def execution_provider(self) -> str:
+        return execution_providers()[self.name]
+
+    @property
+    def execution_options(self) -> dict[str, str]:
+        return {
+            key: value for key, value in self.options.items() if key not in OrtRuntime.known_options and "." not in key
+        }
+
+    @property
+    def level_name(self) -> str:
+        """The member of ORT's GraphOptimizationLevel."""
+        return f"ORT_{_LEVELS[self.options.get('opt', 'all')]}"
+
+    @property
+    def threads(self) -> int:
+        return int(self.options.get("threads", 0))
+
+    @property
+    def disabled_passes(self) -> list[str]:
+        return [name for name in self.options.get("disable", "").split("+") if name]
+
+    @property
+    def session_config(self) -> dict[str, str]:
+        nodes = self.nodes_on_cpu
+        moved = {"session.name_based_layer_assignment": f"cpu({', '.join(nodes)})"} if nodes else {}
+        return moved | {key: value for key, value in self.options.items() if "." in key}
+
+    def start(self) -> None:
+        """ORT lists a provider even if its libraries or its device are missing, so run something on it."""
+        wanted = self.execution_provider
+        import onnxruntime as ort
+
+        from onnxval.runtimes.ort import passes, sessions
+
+        if wanted not in ort.get_available_providers():
+            message = f"this ONNX Runtime {ort.__version__} is built without {wanted}: {self._how_to_install()}"
+            raise ProviderError(message, "unavailable")
+        sessions.probe(self)
+        if self.disabled_passes:
+            passes.check_names(self.disabled_passes, self.passes())
+
+    def load_libraries(self) -> None:
+        """Load what the execution provider needs before its first session."""
+
+    def _how_to_install(self) -> str:
+        return "install a build of ONNX Runtime that has it"
+
+    def how_to_start(self) -> str:
+        return ""
+
+    def info(self) -> dict[str, str]:
+        import onnxruntime as ort
+
+        return {"device": self.execution_provider.removesuffix("ExecutionProvider"), "onnxruntime": ort.__version__}
+
+    def load(self, model: Model) -> Session:
+        from onnxval.load.model import save_model
+        from onnxval.runtimes.ort.session import OrtSession
+        from onnxval.runtimes.ort.stored import StoredModel
+
+        scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        path = model.path or save_model(model.onnx, Path(scratch.name, "model.onnx"))
+        return OrtSession(StoredModel.of(model, path), self, scratch)
+
+    def pack(self, model: Model, path: Path) -> Any:
+        from onnxval.runtimes.ort.stored import StoredModel
+
+        return vars(StoredModel.of(model, path))
+
+    def load_packed(self, packed: Any) -> Session:
+        from onnxval.runtimes.ort.session import OrtSession
+        from onnxval.runtimes.ort.stored import StoredModel
+
+        return OrtSession(StoredModel(**packed), self, tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+
+    @property
+    def uses_tf32(self) -> bool:
+        return False
+
+    def reduced_arithmetic(self, quantized: bool, halves: bool) -> list[Arithmetic]:
+        """ORT's fusions quantize the float operands of a quantized region, and its GPU kernels sum in float16."""
+        tf32 = self.uses_tf32
+        return [Arithmetic(tf32=True)] * tf32 + [Arithmetic(tf32, low_precision=True)] * (quantized or halves)
+
+    def unoptimized(self) -> OrtRuntime | None:
+        return None if self.options.get("opt") == "none" else self.with_options({"opt": "none"})
+
+    def passes(self) -> list[str]:
+        from onnxval.runtimes.ort.passes import pass_names
+
+        return pass_names(self)
+
+    def without_passes(self, passes: Sequence[str]) -> Runtime:
+        return self.with_options({"disable": "+".join([*self.disabled_passes, *passes])})
+
+    def workarounds(self) -> list[Workaround]:
+        exact = self.with_options({"session.qdq_matmulnbits_accuracy_level": "1"})
+        return [Workaround(exact, "keeps float32 arithmetic in MatMulNBits")]
+
+    def session_code(self, model: str) -> str:
+        """Every value is written with repr."""
+        setup = [f"options.add_session_config_entry({key!r}, {value!r})" for key, value in self.session_config.items()]
+        if self.options.get("opt", "all") != "all":
+            setup.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.{self.level_name}")
+        provider = (
+            (self.execution_provider, self.execution_options) if self.execution_options else self.execution_provider
+        )
+        arguments = [repr(model), *["options"] * bool(setup), f"providers=[{provider!r}]"]
+        if self.disabled_passes:
+            arguments.append(f"disabled_optimizers={self.disabled_passes!r}")
+        lines = ["options = ort.SessionOptions()", *setup] if setup else []
+        return "\n".join([*lines, f"session = ort.InferenceSession({', '.join(arguments)})"])
+
+    def reproducer(self) -> dict[str, Any]:
+        return {
+            "runner": "onnxruntime",
+            "execution_provider": self.execution_provider,
+            "execution_options": self.execution_options,
+            "level": self.level_name,
+            "threads": self.threads,
+            "session_config": self.session_config,
+            "disabled_optimizers": self.disabled_passes,
+            "libraries": list(self.libraries),
+        }
+
+
+class OrtCpu(OrtRuntime):
+    known_options: ClassVar = {key: OrtRuntime.known_options[key] for key in ("opt", "disable", "threads")}
+    forwards_options = False
+    runs_anywhere = True
+
+    def reduced_arithmetic(self, quantized: bool, halves: bool) -> list[Arithmetic]:
+        """It computes float16 nodes in float32."""
+        return super().reduced_arithmetic(quantized, halves=False)
+
+    def workarounds(self) -> list[Workaround]:
+        # Only an extended pass stores the weights as uint8, and only on an x86 CPU without VNNI.
+        extended = self.with_options({"opt": "extended"}) if self.options.get("opt") in ("none", "basic") else self
+        cured = extended.with_options({"session.x64quantprecision": "1"})
+        diagnosis = (
+            f"This CPU lacks VNNI, so ORT's uint8 by int8 products saturate: {{node}} is right on {cured} (checked). "
+            "Quantizing with reduce_range=True also avoids it."
+        )
+        return [Workaround(cured, "stores the weights as uint8", diagnosis, extended), *super().workarounds()]
+
+
+class _OnNvidia(OrtRuntime):
+    def load_libraries(self) -> None:
+        _preload_cuda()
+
+    def _how_to_install(self) -> str:
+        return (
+            _GPU_REMEDY if _gpu_name("0") else f"no NVIDIA GPU was found either; on a machine with one, {_GPU_REMEDY}"
+        )
+
+
+class OrtCuda(_OnNvidia):
+    @property
+    def uses_tf32(self) -> bool:
+        return self.options.get("tf32") != "off"
+
+    @property
+    def execution_options(self) -> dict[str, str]:
+        switch = {"use_tf32": str(int(self.uses_tf32))} if "tf32" in self.options else {}
+        return super().execution_options | switch
+
+    def how_to_start(self) -> str:
+        return f"; check the NVIDIA driver, then {_GPU_REMEDY}"
+
+    def info(self) -> dict[str, str]:
+        return super().info() | {"device": _gpu_name(self.options.get("device_id", "0")) or "CUDA"}
+
+    def in_full_precision(self) -> Runtime | None:
+        return self.with_options({"tf32": "off"}) if self.uses_tf32 else None
+
+
+class OrtTensorRt(_OnNvidia):
+    @property
+    def uses_tf32(self) -> bool:
+        return True
+
+
+@functools.cache
+def _preload_cuda() -> None:
+    import onnxruntime as ort
+
+    ort.preload_dlls()
+
+
+@functools.cache
+def _gpu_name(index: str) -> str | None:
+    try:
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader", f"--id={index}"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,73 @@
+"""From a provider as the user writes it, such as `cuda:tf32=off`, to its runtime."""
+
+from __future__ import annotations
+
+import difflib
+import pkgutil
+from collections.abc import Sequence
+
+from onnxval.errors import InputError
+from onnxval.runtimes.base import Kernels, Runtime
+
+DEFAULT_PROVIDERS = ("cpu", "cuda", "triton")
+# Those that a default run does without where they do not work.
+OPTIONAL_PROVIDERS = ("cuda", "triton")
+# The provider whose kernels a user can replace.
+KERNEL_PROVIDER = "triton"
+# Where a reproducer needs a second opinion, it takes the first of these that is not the blamed provider.
+STAND_INS = ("cpu:opt=none", "reference")
+_ORT = "onnxval.runtimes.ort.runtime"
+_BUILT_IN = {
+    "cpu": f"{_ORT}:OrtCpu",
+    "cuda": f"{_ORT}:OrtCuda",
+    "tensorrt": f"{_ORT}:OrtTensorRt",
+    "triton": "onnxval.runtimes.triton.runtime:TritonRuntime",
+    "reference": "onnxval.runtimes.reference:ReferenceRuntime",
+    "recorded": "onnxval.runtimes.recorded:RecordedRuntime",
+}
+_NICKNAMES = {"gpu": "cuda", "trt": "tensorrt", "ort": "cpu", "onnxrt": "cpu", "directml": "dml"}
+
+
+def parse_providers(
+    providers: str | Sequence[str | Runtime], kernels: Kernels = None, libraries: Sequence[str] = ()
+) -> list[Runtime]:
+    """A runtime that is given as an object is taken as it is."""
+    given = providers.split(",") if isinstance(providers, str) else providers
+    runtimes = [
+        each if isinstance(each, Runtime) else parse_provider(each, kernels, libraries)
+        for each in given
+        if str(each).strip()
+    ]
+    if not runtimes:
+        raise InputError("no provider was named: try --providers cpu,triton")
+    if kernels is not None and not any(runtime.takes_kernels for runtime in runtimes):
+        raise InputError(
+            f"--kernels replaces operators on the {KERNEL_PROVIDER} provider, which is not among --providers"
+        )
+    return runtimes
+
+
+def parse_provider(text: str, kernels: Kernels = None, libraries: Sequence[str] = ()) -> Runtime:
+    name, _, options = text.strip().partition(":")
+    name = name.strip().lower().removesuffix("executionprovider")
+    kind = runtime_class(name)
+    return kind(name, kind.parse_options(name, options), kernels, libraries)
+
+
+def runtime_class(name: str) -> type[Runtime]:
+    if name in _BUILT_IN:
+        return pkgutil.resolve_name(_BUILT_IN[name])  # type: ignore[no-any-return]
+    from onnxval.runtimes.ort.runtime import OrtRuntime, execution_providers
+
+    if name in execution_providers():
+        return OrtRuntime
+    close = _NICKNAMES.get(name) or "".join(difflib.get_close_matches(name, [*execution_providers(), *_BUILT_IN], n=1))
+    hint = f"did you mean {close}? " if close else ""
+    raise InputError(f"unknown provider {name!r}: {hint}`onnxval providers` lists those that work here")
+
+
+def installed_providers() -> list[str]:
+    """Every provider that might work here."""
+    from onnxval.runtimes.ort.runtime import built_execution_providers
+
+    return list(dict.fromkeys([*DEFAULT_PROVIDERS, "reference", *built_execution_providers()]))

@@ -1,0 +1,61 @@
+"""The graph interpreter as a runtime, with Triton kernels and the user's laid over torch's."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from onnxval.errors import ProviderError
+from onnxval.runtimes.base import Runtime
+from onnxval.runtimes.session import Session
+
+if TYPE_CHECKING:
+    from onnxval.load.model import Model
+
+
+class TritonRuntime(Runtime):
+    known_options: ClassVar = {"kernels": ("default", "all"), "cpu": None}
+    preloaded_modules = ("onnxval.runtimes.triton.session", "triton")
+    takes_kernels = True
+    uses_torch = True
+
+    def start(self) -> None:
+        if importlib.util.find_spec("triton") is None:
+            remedy = "pip install triton" if sys.platform == "linux" else "it is published for Linux only"
+            raise ProviderError(f"Triton is not installed: {remedy}", "unavailable")
+        import torch
+
+        from onnxval.interpreter.user_kernels import load_kernels, table_of
+
+        if not torch.cuda.is_available():
+            # Triton reads this when a kernel is defined, so before any kernel file is imported.
+            os.environ["TRITON_INTERPRET"] = "1"
+        self.is_compiled = os.environ.get("TRITON_INTERPRET") != "1"
+        try:
+            importlib.import_module("triton")
+        except ImportError as error:
+            raise ProviderError(f"Triton cannot be imported ({error}): reinstall it", "unavailable") from error
+        kernels = self.kernels
+        self.user = table_of(kernels) if isinstance(kernels, Mapping) else load_kernels(kernels) if kernels else None
+
+    def info(self) -> dict[str, str]:
+        import torch
+
+        return {
+            "device": torch.cuda.get_device_name() if self.is_compiled else "CPU",
+            "kernels": "compiled" if self.is_compiled else "interpreted",
+            "triton": version("triton"),
+            "torch": str(torch.__version__),
+        }
+
+    def load(self, model: Model) -> Session:
+        from onnxval.runtimes.triton.session import TritonSession
+
+        return TritonSession(model, self)
+
+    def reproducer(self) -> dict[str, Any]:
+        return {"runner": "saved"} if isinstance(self.kernels, Mapping) else super().reproducer()

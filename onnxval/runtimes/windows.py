@@ -1,0 +1,112 @@
+"""Running a graph a window of nodes at a time, so that every tensor is seen but few are held."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import onnx
+from onnx import helper
+
+from onnxval.errors import ProviderError
+from onnxval.load.partial import input_for, partial_model
+from onnxval.load.values import Value
+from onnxval.runtimes.session import Arrays
+
+RunWindow: TypeAlias = "Callable[[Arrays], dict[str, Value]]"
+# ORT's time to build a session grows faster than the number of its outputs.
+_MOST_NODES = 500
+
+
+class Windows:
+    """Each window is a model of its own, fed with the live tensors of those before it. No node runs twice."""
+
+    def __init__(
+        self, model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], build: Callable[[onnx.ModelProto], RunWindow]
+    ):
+        self._model, self._nodes, self._build = model, nodes, build
+        self._reads = [node_reads(node) for node in nodes]
+        self._last_read = {name: index for index, names in enumerate(self._reads) for name in names}
+        self._weights = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._declared = {info.name: info for info in [*model.graph.value_info, *model.graph.input]}
+        self._kept: tuple[object, RunWindow] | None = None
+
+    def run(
+        self, inputs: Arrays, sizes: Mapping[str, int], budget: int, on_node: Callable[[str], None]
+    ) -> Iterator[tuple[str, Value]]:
+        live = dict(inputs)
+        for window in self._plan(inputs, sizes, budget):
+            only = self._nodes[window[0]].name if len(window) == 1 else None
+            if only:
+                on_node(only)
+            feeds = {name: live[name] for index in window for name in self._reads[index] if name in live}
+            try:
+                results = self._runner(window, feeds)(feeds)
+            except ProviderError as error:
+                error.node = only or error.node
+                raise
+            del feeds
+            live = {
+                name: value for name, value in (live | results).items() if self._last_read.get(name, -1) > window[-1]
+            }
+            for name in list(results):
+                yield name, results.pop(name)
+
+    def _plan(self, inputs: Arrays, sizes: Mapping[str, int], budget: int) -> Iterator[range]:
+        known = {name: getattr(value, "nbytes", 0) for name, value in inputs.items()}
+        start = held = 0
+        for index, node in enumerate(self._nodes):
+            # Where shape inference gave up, an output is taken to be as large as the largest input.
+            guess = max((known.get(name, 0) for name in self._reads[index]), default=0)
+            known.update({name: sizes.get(name, guess) for name in node.output})
+            weights = (self._weights[name] for name in self._reads[index] if name in self._weights)
+            size = 1 + sum(known[name] for name in node.output) + sum(map(_stored_size, weights))
+            if index > start and (held + size > budget or index - start >= _MOST_NODES):
+                yield range(start, index)
+                start, held = index, 0
+            held += size
+        if start < len(self._nodes):
+            yield range(start, len(self._nodes))
+
+    def _runner(self, window: range, feeds: Arrays) -> RunWindow:
+        inputs = [input_for(name, value, self._declared.get(name)) for name, value in feeds.items()]
+        key = (window, inputs)
+        if self._kept is not None and self._kept[0] == key:
+            return self._kept[1]
+        self._kept = None
+        nodes = [self._nodes[index] for index in window]
+        read = dict.fromkeys(name for index in window for name in self._reads[index])
+        weights = [self._weights[name] for name in read if name in self._weights and name not in feeds]
+        model = partial_model(nodes, inputs, (name for node in nodes for name in node.output), weights, self._model)
+        sparse = self._model.graph.sparse_initializer
+        model.graph.sparse_initializer.extend(tensor for tensor in sparse if tensor.values.name in read)
+        runner = self._build(model)
+        if len(window) == len(self._nodes):
+            self._kept = (key, runner)
+        return runner
+
+
+def node_reads(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and the names that its subgraphs take from outside."""
+    names = [name for name in node.input if name]
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [*(name for inner in graph.node for name in node_reads(inner)), *(value.name for value in graph.output)]
+        names += [name for name in used if name not in own]
+    return list(dict.fromkeys(names))
+
+
+def consumers_of(graph: onnx.GraphProto) -> defaultdict[str, list[onnx.NodeProto]]:
+    """The nodes that have each tensor among their own inputs."""
+    consumers = defaultdict(list)
+    for node in graph.node:
+        for name in dict.fromkeys(node.input):
+            consumers[name].append(node)
+    return consumers
+
+
+def _stored_size(tensor: onnx.TensorProto) -> int:
+    return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize

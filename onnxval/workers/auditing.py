@@ -1,0 +1,31 @@
+"""Where an audit runs: beside the tensors, unless that would cost a worker the import of torch for nothing."""
+
+from __future__ import annotations
+
+import threading
+
+from onnxval.audit.findings import Audit, Scope
+from onnxval.audit.side import audit
+from onnxval.audit.steps import judging_device
+from onnxval.errors import ProviderError
+from onnxval.report import Failure
+from onnxval.runtimes import Run
+from onnxval.workers.remote import RemoteSession
+
+# Two audits in one process would only contend for Python's lock, and hold twice the memory.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def audit_run(run: Run, scope: Scope) -> Audit:
+    """A provider that fails on the way is in the audit."""
+    session = run.session
+    is_worthwhile = run.runtime.uses_torch or judging_device() != "cpu"
+    try:
+        # A worker that is about to crash would take its findings along, and a timeout is not meant for the oracle.
+        if isinstance(session, RemoteSession) and is_worthwhile and run.outputs is not None and not session.has_timeout:
+            return session.audit(run.inputs, run.outputs, scope)
+        with _ONE_AT_A_TIME:
+            return audit(run, scope)
+    except ProviderError as error:
+        ran_on = {node.name or "": run.runtime.name for node in run.model.graph}
+        return Audit(ran_on, unreached="the tapped run failed", failure=Failure.of(error, run.side.label))
