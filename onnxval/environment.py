@@ -13,6 +13,11 @@ def quiet_onnxruntime() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
+def has_gpu() -> bool:
+    """A quick guess at an NVIDIA GPU, for deciding what to get ready before torch has been imported."""
+    return os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
 def tune_torch() -> None:
     # Spinning threads are many times slower beside busy providers; huge pages make large temporaries cheap.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -25,11 +25,16 @@ from onnxval.runtimes.session import FOLDED, ORT_CPU, UNRECORDED
 # ORT's largest fusion, attention, has five products. Through many more, an allowance would admit anything.
 _MOST_PRODUCTS = 8
 LARGEST_REGION = 400
+# A widened allowance is within this factor of the plain one times its widening.
+_CLEAR = 2.5
+_MAYBE_ORT_CPU = {ORT_CPU, FOLDED, UNRECORDED}
 _TOO_LARGE = "too few of the tensors before it were exposed"
 
 
 def main_node(nodes: Sequence[ir.Node]) -> ir.Node:
     """The node by which a fused region is known: its first that does more than convert or move data."""
+    if len(nodes) == 1:
+        return nodes[0]
     routine = Trait.CONVERTS | Trait.MOVES_DATA | Trait.READS_SHAPE
     working = (node for node in nodes if not op_of(node).has(routine))
     quantizers = (node for node in nodes if op_of(node).has(Trait.QUANTIZES))
@@ -41,23 +46,71 @@ def region_of(nodes: Sequence[ir.Node], prefix: str = "") -> Region:
     return Region(tuple(f"{prefix}{node.name}" for node in nodes), f"{prefix}{main.name}", main.op_type, tensors)
 
 
-def judge(members: list[Step], region: Region, runtime: Runtime, ran_on: Callable[[Step], str]) -> Finding:
-    """`members` ends with the step whose outputs were seen. Nothing that goes wrong here can come out as Right."""
-    products = sum(op_of(step.node).has(Trait.PRODUCT) and not step.constant for step in members)
-    if len(members) > LARGEST_REGION or products > _MOST_PRODUCTS:
-        return Unknown(region, _TOO_LARGE)
-    try:
-        own = _own_error(members, runtime)
-        if own.outside:
-            return _wrong(members, region, own)
-    except Unsupported as error:
-        return Unknown(region, str(error))
-    except Exception as error:
-        return Unknown(region, oracle_failure(error), failed=True)
-    for step in members:
-        if step.replayed and not step.constant and {ORT_CPU, FOLDED, UNRECORDED} & {*ran_on(step).split(" or ")}:
-            return Unknown(region, f"{step.replayed}, and ORT CPU cannot vouch for itself")
-    return Right(region, own)
+class Judging:
+    """The judgement of one region. `members` ends with the step whose outputs were seen.
+
+    On a GPU the work is only started here, so that the `screens` of many regions can be fetched with one wait.
+    Nothing that goes wrong can come out as Right.
+    """
+
+    def __init__(self, members: list[Step], region: Region, runtime: Runtime, ran_on: Callable[[Step], str]):
+        self._members, self._region, self._runtime, self._ran_on = members, region, runtime, ran_on
+        self._products = sum(op_of(step.node).has(Trait.PRODUCT) and not step.constant for step in members)
+        self._is_too_large = len(members) > LARGEST_REGION or self._products > _MOST_PRODUCTS
+        # Where TF32 is in use, float32's allowance would nearly always be computed in vain.
+        reduced = runtime.reduced_arithmetic(False, False) if self._products else []
+        self._likeliest = reduced[0] if reduced else PLAIN
+        self._first: oracle.Check | Exception | None = None
+        try:
+            self._first = None if self._is_too_large else _check(members, self._likeliest)
+        except Exception as error:
+            self._first = error
+        self.screens = self._first.screens if isinstance(self._first, oracle.Check) else []
+
+    def finding(self) -> Finding:
+        if self._is_too_large:
+            return Unknown(self._region, _TOO_LARGE)
+        try:
+            own = self._own_error()
+            if own.outside:
+                return _wrong(self._members, self._region, own)
+        except Unsupported as error:
+            return Unknown(self._region, str(error))
+        except Exception as error:
+            return Unknown(self._region, oracle_failure(error), failed=True)
+        for step in self._members:
+            if step.replayed and not step.constant and _MAYBE_ORT_CPU & {*self._ran_on(step).split(" or ")}:
+                return Unknown(self._region, f"{step.replayed}, and ORT CPU cannot vouch for itself")
+        return Right(self._region, own)
+
+    def _own_error(self) -> OwnError:
+        """The graph's own arithmetic counts if it is met, and else the finest reduced one that the runtime may use."""
+        members, first, label = self._members, self._first, str(self._runtime)
+        if self._likeliest == PLAIN:
+            if not isinstance(first, oracle.Check):
+                raise first or AssertionError
+            own = first.result(label)
+        elif isinstance(first, oracle.Check) and _settles(first, own := first.result(label)):
+            return own
+        else:
+            own = _check(members, PLAIN).result(label)
+        if not own.outside:
+            return own
+        quantized = any(op_of(step.node).has(Trait.QUANTIZED) for step in members)
+        halves = any(estimate.dtype in HALF_TYPES for estimate in members[-1].estimates[PLAIN])
+        for arithmetic in self._runtime.reduced_arithmetic(quantized, halves):
+            wider = _check(members, arithmetic).result(label)
+            if not wider.outside:
+                return dataclasses.replace(wider, precision="low-precision" if arithmetic.low_precision else "tf32")
+        return own
+
+
+def _settles(check: oracle.Check, own: OwnError) -> bool:
+    """Whether an error within a widened allowance is clearly inside the plain one, or clearly needs the wider."""
+    widening = max(estimate.widening for estimate in check.estimates)
+    plain_share = own.allowance_used * widening
+    needs_it = plain_share > _CLEAR and own.precision is not None
+    return not own.outside and (widening == 1 or plain_share < 1 / _CLEAR or needs_it)
 
 
 def oracle_failure(error: Exception) -> str:
@@ -65,25 +118,12 @@ def oracle_failure(error: Exception) -> str:
     return f"the oracle failed ({type(error).__name__}{': ' * bool(first_line)}{first_line})"
 
 
-def _own_error(members: list[Step], runtime: Runtime) -> OwnError:
-    """Try the graph's own arithmetic first, then each reduced one that the runtime may use here."""
-    own = _check(members, PLAIN, str(runtime))
-    if not own.outside:
-        return own
-    quantized = any(op_of(step.node).has(Trait.QUANTIZED) for step in members)
-    halves = any(estimate.dtype in HALF_TYPES for estimate in members[-1].estimates[PLAIN])
-    for arithmetic in runtime.reduced_arithmetic(quantized, halves):
-        wider = _check(members, arithmetic, str(runtime))
-        if not wider.outside:
-            return dataclasses.replace(wider, precision="low-precision" if arithmetic.low_precision else "tf32")
-    return own
-
-
-def _check(members: list[Step], arithmetic: Arithmetic, label: str) -> OwnError:
+def _check(members: list[Step], arithmetic: Arithmetic) -> oracle.Check:
     _fill(members, arithmetic)
     step = members[-1]
     observed = [step.observed.get(index) for index in range(len(step.node.outputs))]
-    return oracle.check(step.node, input_estimates(step, arithmetic), step.estimates[arithmetic], observed, label)
+    inputs = input_estimates(step, arithmetic) if op_of(step.node).choice else []
+    return oracle.Check(step.node, inputs, step.estimates[arithmetic], observed)
 
 
 def _wrong(members: list[Step], region: Region, own: OwnError) -> Wrong:
@@ -128,14 +168,16 @@ def slot_estimate(slot: Slot, device: str, arithmetic: Arithmetic = PLAIN) -> Es
     return Estimate.exactly(slot.known(device), device, ir.DataType.FLOAT16 if slot.widened else None)
 
 
-def slot_value(slot: Slot | None, device: str) -> Value:
-    """The array that a node read or, inside a fused region, the oracle's value for it."""
-    if slot is None:
-        return None
+def slot_tensor(slot: Slot, device: str) -> Any:
+    """What a node read or, inside a fused region, the oracle's value for it."""
     if slot.source is None:
-        return to_numpy(slot.known(device))
+        return slot.known(device)
     estimate = slot_estimate(slot, device)
-    return to_numpy(estimate.held.to(HALF_TYPES[estimate.dtype]) if estimate.dtype in HALF_TYPES else estimate.held)
+    return estimate.held.to(HALF_TYPES[estimate.dtype]) if estimate.dtype in HALF_TYPES else estimate.held
+
+
+def slot_value(slot: Slot | None, device: str) -> Value:
+    return None if slot is None else to_numpy(slot_tensor(slot, device))
 
 
 def _fill(members: list[Step], arithmetic: Arithmetic) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from onnxval.audit.findings import Audit, Right, Scope, Unknown, Wrong
 from onnxval.audit.graph_index import index_of
-from onnxval.audit.steps import retapping
-from onnxval.audit.walk import Walk
+from onnxval.audit.walk import audit_tapped_run
+from onnxval.numerics.convert import to_numpy
 from onnxval.numerics.difference import same_bits
 from onnxval.numerics.slices import measure_by_slice
 from onnxval.runtimes import Arrays, Run
@@ -21,17 +21,13 @@ _VARIATION_SLACK = 4
 NOT_REPRODUCED = "the tapped run did not give the untouched run's results"
 
 
-def audit(run: Run, scope: Scope, prefix: str = "") -> Audit:
+def audit(run: Run, scope: Scope) -> Audit:
     audits, tapped = [], []
 
     def attempt() -> None:
-        def walk() -> tuple[Audit, Arrays]:
-            walker = Walk(run, scope, prefix, audit)
-            return walker.audit(), walker.tapped
-
-        found, outputs = retapping(walk)
+        found, outputs = audit_tapped_run(run, scope)
         audits.append(found)
-        tapped.append(outputs)
+        tapped.append({name: to_numpy(value) for name, value in outputs.items()})
 
     attempt()
     if run.outputs is None or scope.only is not None:
@@ -56,7 +52,7 @@ def audit(run: Run, scope: Scope, prefix: str = "") -> Audit:
         attempt()
 
 
-def _are_vouched_for(run: Run, untouched: list[Arrays], tapped: list[Arrays]) -> bool:
+def _are_vouched_for(run: Run, untouched: Sequence[Arrays], tapped: Sequence[Arrays]) -> bool:
     """Whether each untouched run gave a tapped run's bits, or differs from it no more than tapped runs do."""
     for name, first in tapped[0].items():
         strays = [each[name] for each in untouched if not any(same_bits(each[name], one[name]) for one in tapped)]

@@ -6,6 +6,8 @@ A tensor that the runtime did not expose, because a fusion swallowed it, is deri
 from __future__ import annotations
 
 import functools
+import os
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,9 +16,10 @@ import onnx_ir as ir
 import torch
 
 from onnxval.arithmetic import Arithmetic
-from onnxval.errors import ProviderError
-from onnxval.load.model import Value, output_names, reads
-from onnxval.numerics.convert import stored_array, to_numpy, to_torch
+from onnxval.errors import InputError, ProviderError
+from onnxval.load.model import Model, Value, output_names, reads
+from onnxval.numerics.convert import stored_array, to_torch
+from onnxval.numerics.screening import fused_kernel
 from onnxval.ops import is_random
 from onnxval.ops.oracle import Estimate
 from onnxval.runtimes import Run
@@ -26,12 +29,20 @@ _Result = TypeVar("_Result")
 
 @functools.cache
 def judging_device() -> str:
-    """Where the oracle and the statistics run. The first call starts CUDA, which takes a while."""
-    if not torch.cuda.is_available():
-        return "cpu"
-    probe = torch.ones(1, 1, 2, 2, device="cuda", dtype=torch.float64)
-    torch.nn.functional.conv2d(probe @ probe, probe)
-    return "cuda"
+    """Where the oracle runs: on the GPU if there is one, unless ONNXVAL_ORACLE_DEVICE says otherwise."""
+    device = os.environ.get("ONNXVAL_ORACLE_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
+        raise InputError(f"ONNXVAL_ORACLE_DEVICE={device} cannot be used: give cpu or, where torch has a GPU, cuda")
+    return device
+
+
+def warm_up() -> None:
+    """Start CUDA and load the libraries and kernels that every audit needs. That takes a second or two."""
+    if judging_device() == "cuda":
+        for dtype in (torch.float32, torch.float64):
+            probe = torch.ones(2, 2, device="cuda", dtype=dtype)
+            (probe @ probe).abs_().sum().item()
+        fused_kernel()
 
 
 @dataclass(eq=False)
@@ -86,6 +97,55 @@ class Step:
         return sorted(found, key=lambda step: step.index)
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """What a walk needs of a node, whatever the sample. `kept` are the positions of the outputs that are read later."""
+
+    node: ir.Node
+    reads: list[ir.Value]
+    last_reads: list[ir.Value]
+    names: list[str]
+    kept: list[int]
+    is_random: bool
+
+
+_plans: weakref.WeakKeyDictionary[Model, list[_Plan]] = weakref.WeakKeyDictionary()
+_weights: weakref.WeakKeyDictionary[Model, dict[ir.Value, Slot]] = weakref.WeakKeyDictionary()
+
+
+def _plan_of(model: Model) -> list[_Plan]:
+    if model not in _plans:
+        nodes = [(node, reads(node)) for node in model.graph]
+        last = {value: node for node, values in nodes for value in values}
+        _plans[model] = [
+            _Plan(
+                node,
+                values,
+                [value for value in values if last[value] is node],
+                output_names(node),
+                [position for position, value in enumerate(node.outputs) if value in last],
+                is_random(node),
+            )
+            for node, values in nodes
+        ]
+    return _plans[model]
+
+
+def _weights_of(model: Model, device: str, budget: int) -> dict[ir.Value, Slot]:
+    """The smallest are kept on the device from sample to sample, as far as the budget goes."""
+    if model not in _weights:
+        stored = [
+            (value, value.const_value) for value in model.graph.initializers.values() if value.const_value is not None
+        ]
+        slots = {}
+        for value, weight in sorted(stored, key=lambda pair: pair[1].nbytes):
+            budget -= weight.nbytes
+            slot = Slot(weight=weight, constant=True)
+            slots[value] = Slot(slot.known(device), constant=True) if budget > 0 else slot
+        _weights[model] = slots
+    return _weights[model]
+
+
 class Steps:
     """`outputs` fills with the graph's outputs as the tapped run gave them. `wanted` limits the tensors fetched."""
 
@@ -93,8 +153,11 @@ class Steps:
         self, run: Run, budget: int, hidden: frozenset[str] = frozenset(), wanted: Collection[str] | None = None
     ):
         self._run, self._device = run, judging_device()
-        session = run.session
-        self._tap = session.tap(run.inputs, budget) if wanted is None else session.tap_only(run.inputs, budget, wanted)
+        self._weights = _weights_of(run.model, self._device, budget)
+        session, inputs = run.session, run.inputs
+        self._tap = (
+            session.tap_on(self._device, inputs, budget) if wanted is None else session.tap_only(inputs, budget, wanted)
+        )
         self._exposed = self._tap.names - hidden
         self._early: dict[str, Value] = {}
         self.notes = self._tap.notes
@@ -102,25 +165,23 @@ class Steps:
 
     def __iter__(self) -> Iterator[Step]:
         graph, inputs, libraries = self._run.model.graph, self._run.inputs, self._run.runtime.libraries
-        nodes = [(node, reads(node)) for node in graph]
-        last_read = {value: index for index, (_, values) in enumerate(nodes) for value in values}
         live = {v: Slot(to_torch(inputs[v.name], self._device)) for v in graph.inputs if v.name and v.name in inputs}
-        for index, (node, values) in enumerate(nodes):
-            slots = {value: live.get(value) or Slot(weight=value.const_value, constant=True) for value in values}
-            constant = all(slot.constant for slot in slots.values()) and not is_random(node)
-            names = output_names(node)
-            observed = {i: self._take(name, node.outputs[i]) for i, name in enumerate(names) if name in self._exposed}
+        for index, plan in enumerate(_plan_of(self._run.model)):
+            node, outputs = plan.node, plan.node.outputs
+            slots = {value: live.get(value) or self._weights[value] for value in plan.reads}
+            constant = not plan.is_random and all(slot.constant for slot in slots.values())
+            observed = {i: self._take(name, outputs[i]) for i, name in enumerate(plan.names) if name in self._exposed}
             step = Step(node, index, slots, observed, constant, self._device, libraries)
-            for value in values:
-                if last_read[value] == index:
-                    live.pop(value, None)
-            for position, value in enumerate(node.outputs):
-                if value not in last_read:
-                    continue
-                if position in observed and value.name not in self._tap.loose:
-                    live[value] = Slot(observed[position], widened=value.name in self._tap.widened, constant=constant)
+            for value in plan.last_reads:
+                live.pop(value, None)
+            for position in plan.kept:
+                name = plan.names[position]
+                if position in observed and name not in self._tap.loose:
+                    live[outputs[position]] = Slot(
+                        observed[position], widened=name in self._tap.widened, constant=constant
+                    )
                 else:
-                    live[value] = Slot(source=step, position=position, constant=constant)
+                    live[outputs[position]] = Slot(source=step, position=position, constant=constant)
             del slots, observed
             yield step
 
@@ -134,7 +195,7 @@ class Steps:
                 self._early[arrived] = value
         value = self._early.pop(name)
         if declared.is_graph_output():
-            self.outputs[name] = to_numpy(value)
+            self.outputs[name] = value
         return to_torch(value, self._device)
 
 

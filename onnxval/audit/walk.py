@@ -4,33 +4,45 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 from onnxval.audit import bodies
 from onnxval.audit.findings import Audit, Finding, Region, Right, Scope, Unknown, Wrong, severity
 from onnxval.audit.graph_index import index_of
-from onnxval.audit.own_error import LARGEST_REGION, judge, main_node, oracle_failure, region_of
-from onnxval.audit.steps import Step, Steps
+from onnxval.audit.own_error import LARGEST_REGION, Judging, main_node, oracle_failure, region_of
+from onnxval.audit.steps import Step, Steps, retapping
 from onnxval.errors import ProviderError
 from onnxval.load.model import subgraphs
 from onnxval.numerics.convert import to_torch
 from onnxval.numerics.difference import is_float, measure
+from onnxval.numerics.screening import fetch
 from onnxval.ops import Trait, Unsupported, is_random, op_of
 from onnxval.report import Failure
 from onnxval.runtimes import Arrays, Run
 
 # A subgraph may be fused differently on its own. Two right runs lie within so many times their own errors.
 _BODY_SLACK = 16
-AuditBody = Callable[[Run, Scope, str], Audit]
+# A region that waits for its figures holds its inputs and estimates too: about so many times its outputs.
+_HELD_PER_OUTPUT = 2
 
 
-class Walk:
-    """`prefix` leads the names of a subgraph's nodes. `tapped` fills with the outputs of the tapped run."""
+def audit_tapped_run(run: Run, scope: Scope, prefix: str = "") -> tuple[Audit, Arrays]:
+    """The audit, and the outputs of the tapped run. `prefix` leads the names of a subgraph's nodes."""
 
-    def __init__(self, run: Run, scope: Scope, prefix: str, audit_body: AuditBody):
-        self._run, self._scope, self._prefix, self._audit_body = run, scope, prefix, audit_body
+    def walk() -> tuple[Audit, Arrays]:
+        walker = _Walk(run, scope, prefix)
+        return walker.audit(), walker.tapped
+
+    return retapping(walk)
+
+
+class _Walk:
+    def __init__(self, run: Run, scope: Scope, prefix: str):
+        self._run, self._scope, self._prefix = run, scope, prefix
+        self._waiting: list[Judging] = []
+        self._waiting_bytes = 0
         self._index = index_of(run.model).nodes
         self._ran_on: dict[str, str] = {}
         self._findings: dict[tuple[str, ...], Finding] = {}
@@ -42,7 +54,10 @@ class Walk:
 
     def audit(self) -> Audit:
         try:
-            self._visit_all()
+            try:
+                self._visit_all()
+            finally:
+                self._settle()
             self._blame_misconduct()
         except ProviderError as error:
             if error.kind == "retap":
@@ -80,6 +95,7 @@ class Walk:
         if bodies.has_bodies(step.node):
             inner = () if only is None else tuple(name for name in only if name.startswith(f"{region.last}/"))
             if only is None or inner or region.last in only:
+                self._settle()
                 self._add(self._judge_bodies(step, region_of([step.node], self._prefix)))
             return (region.last, *inner)
         if only is not None and only.isdisjoint(region.nodes):
@@ -87,8 +103,20 @@ class Walk:
         if is_random(step.node):
             self._add(Unknown(region, "random"))
         else:
-            self._add(judge(members, region, self._run.runtime, lambda each: self._ran_on[self._prefix + each.name]))
+            self._waiting.append(Judging(members, region, self._run.runtime, self._place_of))
+            self._waiting_bytes += _HELD_PER_OUTPUT * sum(getattr(each, "nbytes", 0) for each in step.observed.values())
+            if step.device == "cpu" or self._waiting_bytes > self._scope.budget:
+                self._settle()
         return region.nodes
+
+    def _place_of(self, step: Step) -> str:
+        return self._ran_on[self._prefix + step.name]
+
+    def _settle(self) -> None:
+        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        fetch([screen for judging in waiting for screen in judging.screens])
+        for judging in waiting:
+            self._add(judging.finding())
 
     def _add(self, finding: Finding) -> None:
         """Of a region that runs many times, the finding that supports least is kept."""
@@ -105,14 +133,17 @@ class Walk:
         only = None if self._scope.only is None or region.last in self._scope.only else self._scope.only
         scope = Scope(self._scope.budget, only=only)
 
-        def audit_run(branch: str, body: Run) -> None:
+        def audit_run(branch: str, body: Run) -> Arrays:
+            """The loop goes on from the tapped run's outputs. Whether they are the real ones shows at its end."""
             nonlocal runs
-            inner = self._audit_body(body, scope, f"{region.last}/")
+            inner, outputs = audit_tapped_run(body, scope, f"{region.last}/")
             self._absorb(inner, f" in iteration {runs}" if runs else "")
             errors.extend(f.own.difference.relative_l2 for f in inner.findings if isinstance(f, Right) and f.own)
             runs += 1
             if inner.failure is not None:
                 raise ProviderError(inner.failure.message, inner.failure.kind)
+            is_complete = all(value.name in outputs for value in body.model.graph.outputs)
+            return outputs if is_complete else {**(bodies.untouched(body).outputs or {}), **outputs}
 
         try:
             with ExitStack() as sessions:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -20,6 +20,7 @@ _EXTENDED = "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
 _AS_BITS = {np.dtype(getattr(ml_dtypes, name)): getattr(torch, name) for name in _EXTENDED.split()}
 TORCH_TYPES: dict[np.dtype[Any], torch.dtype] = {np.dtype(n): getattr(torch, n) for n in _NATIVE.split()} | _AS_BITS
 NUMPY_TYPES = {torch_type: numpy_type for numpy_type, torch_type in TORCH_TYPES.items()}
+_CANONICAL = {dtype: dtype for dtype in TORCH_TYPES}
 SIGNED_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -36,12 +37,19 @@ def to_torch(value: Value, device: Device = "cpu") -> Any:
         return array
     if not array.flags.aligned or any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        tensor = torch.from_numpy(
-            array.view(f"i{array.itemsize}") if array.dtype in _AS_BITS else array.view(array.dtype.name)
-        )
-    return tensor.view(TORCH_TYPES[array.dtype]).to(device)
+    if not array.flags.writeable:
+        array = _writable_view(array)
+    if array.dtype in _AS_BITS:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(TORCH_TYPES[array.dtype]).to(device)
+    # NumPy has two names for some integer types, of which torch knows one.
+    return torch.from_numpy(array.view(_CANONICAL[array.dtype])).to(device)
+
+
+def _writable_view(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """torch warns of a read-only array, and silencing a warning is slow and not safe among threads."""
+    bits = array.view(f"V{array.itemsize}")
+    interface = bits.__array_interface__ | {"data": (bits.__array_interface__["data"][0], False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, base=array)).view(array.dtype)
 
 
 def to_numpy(value: Any) -> Value:

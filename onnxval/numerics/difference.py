@@ -11,6 +11,7 @@ import torch
 
 from onnxval.load.model import Value
 from onnxval.numerics.convert import SIGNED_OF_SIZE, Device, numpy_type, to_numpy, to_torch
+from onnxval.numerics.screening import SAFE_SQUARES, Figures, screen
 from onnxval.report import Difference, HeatMap
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -19,8 +20,6 @@ HEAT_MAP_CELLS = 64
 _CPU_CHUNK = 1 << 16
 _GPU_CHUNK = 1 << 24
 _EXPONENT_BITS = {torch.float32: 0x7F800000, torch.float64: 0x7FF0000000000000}
-# Sums of squares in this range have neither overflowed nor lost their terms to underflow in float32.
-_SAFE_SQUARES = (1e-28, 1e36)
 
 
 def chunks(*tensors: torch.Tensor) -> Iterator[tuple[int, list[torch.Tensor]]]:
@@ -67,7 +66,11 @@ def describe_mismatch(expected: Any, actual: Any) -> str | None:
 
 
 def unravel(position: int, shape: Any) -> list[int]:
-    return [int(index) for index in np.unravel_index(position, tuple(shape))]
+    index = []
+    for length in reversed(shape):
+        position, place = divmod(position, length)
+        index.append(int(place))
+    return index[::-1]
 
 
 class Tally:
@@ -134,14 +137,8 @@ class Tally:
 
     def finish(self, expected: torch.Tensor, actual: torch.Tensor, position: int | None) -> Difference:
         """The totals, with the element at the flat `position` as the worst."""
-        difference, error = self.difference, self._error_norm
-        lengths = self._expected_norm, self._actual_norm
-        if error > 0:
-            difference.relative_l2 = error / lengths[0] if lengths[0] else math.inf
-            # By the law of cosines, which keeps its digits where the two are nearly parallel.
-            gap = abs(lengths[0] - lengths[1])
-            turn = (error - gap) / lengths[0] * ((error + gap) / lengths[1]) / 2 if all(lengths) else 1.0
-            difference.cosine = min(1.0, max(-1.0, 1 - turn))
+        difference = self.difference
+        _set_angles(difference, self._expected_norm, self._actual_norm, self._error_norm)
         if position is not None:
             difference.worst_index = unravel(position, expected.shape)
             index = tuple(difference.worst_index)
@@ -149,9 +146,29 @@ class Tally:
         return difference
 
 
+def _set_angles(difference: Difference, expected: float, actual: float, error: float) -> None:
+    """The relative L2 error and the cosine, from the lengths of both tensors and of their difference."""
+    if error > 0:
+        difference.relative_l2 = error / expected if expected else math.inf
+        # By the law of cosines, which keeps its digits where the two are nearly parallel.
+        gap = abs(expected - actual)
+        turn = (error - gap) / expected * ((error + gap) / actual) / 2 if expected and actual else 1.0
+        difference.cosine = min(1.0, max(-1.0, 1 - turn))
+
+
+def difference_of(name: str, figures: Figures, shape: Any, unit_type: torch.dtype) -> Difference:
+    found = Difference(name, math.prod(shape), int(figures.differing), figures.max_abs)
+    _set_angles(found, *map(math.sqrt, (figures.expected_squares, figures.actual_squares, figures.error_squares)))
+    if figures.max_abs:
+        found.max_ulps = figures.max_binades / torch.finfo(unit_type).eps
+        found.worst_index = unravel(int(figures.position), shape)
+        found.expected, found.actual = figures.expected, figures.actual
+    return found
+
+
 def _norm(values: torch.Tensor) -> float:
     squares = float(torch.dot(values, values))
-    if _SAFE_SQUARES[0] < squares < _SAFE_SQUARES[1]:
+    if SAFE_SQUARES[0] < squares < SAFE_SQUARES[1]:
         return math.sqrt(squares)
     largest = float(values.abs().max())
     if largest == 0 or math.isinf(largest):
@@ -173,8 +190,12 @@ def measure(name: str, expected: Value, actual: Value, device: Device | None = N
     elements = math.prod(actual.shape)
     if mismatch := describe_mismatch(expected, actual):
         return Difference(name, elements, max(elements, 1), mismatch=mismatch)
-    if _same_memory(expected, actual):
+    # On the host, equal bits are the quickest to find. On a device, every question costs a wait.
+    if (not is_float(actual) or actual.is_cpu) and _same_memory(expected, actual):
         return Difference(name, elements)
+    screened = is_float(actual) and screen(expected, actual, torch.finfo(actual.dtype).tiny, 0.0, 1.0, None)
+    if screened and screened.figures:
+        return difference_of(name, screened.figures, actual.shape, actual.dtype)
     if not is_real(actual):
         differing = int(np.count_nonzero(to_numpy(expected) != to_numpy(actual)))
         return Difference(name, elements, differing, mismatch=f"{differing} other values" if differing else None)

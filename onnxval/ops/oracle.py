@@ -13,13 +13,13 @@ from onnxval.arithmetic import PLAIN, Arithmetic
 from onnxval.load.model import Value
 from onnxval.numerics.convert import Device, to_torch
 from onnxval.ops.core.call import Call
-from onnxval.ops.core.checking import OTHER_SIDE, check_output
+from onnxval.ops.core.checking import OTHER_SIDE, check_output, screen_output
 from onnxval.ops.core.element_types import Unsupported
 from onnxval.ops.core.estimates import HALF_TYPES, Estimate, generic_estimate, onnx_type
 from onnxval.ops.table import op_of
 from onnxval.report import Difference, OwnError
 
-__all__ = ["HALF_TYPES", "OTHER_SIDE", "Estimate", "check", "estimate", "replayed", "undefined"]
+__all__ = ["HALF_TYPES", "OTHER_SIDE", "Check", "Estimate", "check", "estimate", "replayed", "undefined"]
 
 
 def estimate(node: ir.Node, inputs: Sequence[Estimate | None], arithmetic: Arithmetic = PLAIN) -> list[Estimate]:
@@ -38,6 +38,55 @@ def estimate(node: ir.Node, inputs: Sequence[Estimate | None], arithmetic: Arith
     return [*results, *(Estimate(None, None) for _ in node.outputs[len(results) :])]
 
 
+class Check:
+    """A node's observed outputs against its estimates; None stands for an output that was not observed.
+
+    On a GPU this only starts the work: `screens` can be fetched with many others before `result` is called.
+    """
+
+    def __init__(
+        self,
+        node: ir.Node,
+        inputs: Sequence[Estimate | None],
+        estimates: Sequence[Estimate],
+        observed: Sequence[Value | None],
+    ):
+        device = _device([*estimates, *inputs])
+        outputs = [to_torch(value, device) for value in observed]
+        op = op_of(node)
+        if op.choice and not estimates[0].is_replayed:
+            estimates = op.choice(Call(op, node, inputs, PLAIN, device), estimates, outputs)
+        self._node, self.estimates = node, estimates
+        self._outputs = [
+            (value.name or "", expected, actual, screen_output(expected, actual))
+            for value, expected, actual in zip(node.outputs, estimates, outputs, strict=False)
+            if actual is not None
+        ]
+        self.screens = [screened for *_, screened in self._outputs if screened]
+
+    def result(self, provider: str) -> OwnError:
+        """The worst output's error.
+
+        Its note holds `OTHER_SIDE` where the node is right only by deciding a tie or a boundary unlike the oracle.
+        Its reading says which result it gave, where ONNX permits several that differ by more than rounding.
+        """
+        errors = [
+            check_output(name, expected, actual, provider, screened)
+            for name, expected, actual, screened in self._outputs
+        ]
+        if not errors:
+            return OwnError(provider, Difference(self._node.outputs[0].name or ""))
+        worst = max(errors, key=lambda error: (error.allowance_used, error.difference.differing))
+        readings = [*(error.reading for error in errors), *(item.reading for item in self.estimates)]
+        worst.reading = None if worst.outside else next(filter(None, readings), None)
+        if not worst.outside:
+            worst.note = next(
+                filter(None, [*(item.note for item in self.estimates), *(error.note for error in errors)]), None
+            )
+            worst.precision = next((error.precision for error in errors if error.precision), None)
+        return worst
+
+
 def check(
     node: ir.Node,
     inputs: Sequence[Estimate | None],
@@ -45,30 +94,7 @@ def check(
     observed: Sequence[Value | None],
     provider: str,
 ) -> OwnError:
-    """The worst of the node's observed outputs; None stands for one that was not observed.
-
-    The note holds `OTHER_SIDE` where the node is right only by deciding a tie or a boundary unlike the oracle.
-    The reading says which result it gave, where ONNX permits several that differ by more than rounding.
-    """
-    device = _device([*estimates, *inputs])
-    outputs = [to_torch(value, device) for value in observed]
-    op = op_of(node)
-    if op.choice and not estimates[0].is_replayed:
-        estimates = op.choice(Call(op, node, inputs, PLAIN, device), estimates, outputs)
-    errors = [
-        check_output(value.name or "", expected, actual, provider)
-        for value, expected, actual in zip(node.outputs, estimates, outputs, strict=False)
-        if actual is not None
-    ]
-    notes = [*(item.note for item in estimates), *(error.note for error in errors)]
-    nothing = OwnError(provider, Difference(node.outputs[0].name or ""))
-    worst = max(errors, key=lambda error: (error.allowance_used, error.difference.differing), default=nothing)
-    readings = [*(error.reading for error in errors), *(item.reading for item in estimates)]
-    worst.reading = None if worst.outside else next(filter(None, readings), None)
-    if not worst.outside:
-        worst.note = next(filter(None, notes), None)
-        worst.precision = next((error.precision for error in errors if error.precision), None)
-    return worst
+    return Check(node, inputs, estimates, observed).result(provider)
 
 
 def replayed(values: Sequence[Value], arithmetic: Arithmetic = PLAIN, device: Device = "cpu") -> list[Estimate]:

@@ -13,6 +13,7 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from onnxval.numerics.difference import is_float
 from onnxval.ops.core.call import Call, Rule
@@ -103,9 +104,16 @@ def conv(
 ) -> Tensor:
     _check_weights(x, w, w.shape[1] * group, kernel_shape)
     sliding = window(x.shape[2:], w.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
-    y = x.new_empty(len(x), len(w), *sliding.output)
-    for image, result in zip(x, y, strict=True):
-        (_depthwise if w.shape[1] == 1 < group else _unfolded)(sliding.pad(image), w, group, sliding, result)
+    is_depthwise = w.shape[1] == 1 < group
+    if group == 1 and {*sliding.kernel, *sliding.strides} == {1} and not any(sliding.begin + sliding.end):
+        y = (w.flatten(1) @ x.flatten(2)).unflatten(2, sliding.output)
+    elif is_depthwise and x.is_cuda and x.ndim == 4 and x.numel() and x.is_floating_point():
+        # torch's own depthwise kernel is a plain sum of products, and one launch.
+        y = torch.conv2d(sliding.pad(x), w, None, sliding.strides, 0, sliding.dilations, group)
+    else:
+        y = x.new_empty(len(x), len(w), *sliding.output)
+        for image, result in zip(x, y, strict=True):
+            (_depthwise if is_depthwise else _unfolded)(sliding.pad(image), w, group, sliding, result)
     return y if b is None else y.add_(along(b, 1, y.ndim))
 
 
@@ -168,8 +176,7 @@ def _conv_allowance(call: Call) -> Estimate:
     shape = -1, *[1] * (w.ndim - 2)
     bias = call.optional(2)
     addend = bias and Estimate(bias.held.reshape(shape), bias.dtype, bias.bound().reshape(shape))
-    spreads = kernel > 1 and channels > 1
-    return _product(call, lambda x, w: call.run([x, w])[0], channels * kernel, addend, spreads)
+    return _product(call, lambda x, w: call.run([x, w])[0], channels * kernel, addend, convolves=True)
 
 
 def _matmul_allowance(call: Call) -> Estimate:
@@ -196,7 +203,7 @@ def _einsum_allowance(call: Call) -> Estimate:
 
 
 def _product(
-    call: Call, contract: Contraction, terms: int, addend: Estimate | None = None, spreads: bool = False
+    call: Call, contract: Contraction, terms: int, addend: Estimate | None = None, convolves: bool = False
 ) -> Estimate:
     """`contract` is the operator without its addend, on operands that are not negative."""
     a, b = call[0], call[1]
@@ -208,10 +215,10 @@ def _product(
     del value
 
     # Once a sum holds attention's few large terms, it drops the many tiny ones whole.
-    absorbed = terms / 8 if terms > _UNITS and _is_softmax(a) else 0
+    absorbed = terms / 8 if terms > _UNITS and not convolves and _is_softmax(a) else 0
     plain = call.units(_UNITS + math.sqrt(terms) + absorbed, _HALF_UNITS)
     # Terms of one sign add up without cancelling, so a long sum's roundings grow with the result itself.
-    growth = math.sqrt(terms) + (drift_units(terms) if terms > 4 * _UNITS and _is_flat(a) and _is_flat(b) else 0)
+    growth = math.sqrt(terms) + (drift_units(terms) if terms > 4 * _UNITS and _is_flat(b) and _is_flat(a) else 0)
     share, relative = plain, call.units(growth)
     if call.arithmetic.tf32 and not call.units(0, 1):
         share, relative = share + _TF32, relative + _TF32
@@ -228,9 +235,10 @@ def _product(
     spread = contract(errors_a.add_(a.floor) if a.floor else errors_a, size_b)
     if b.spread is not None or b.floor:
         spread += contract(size_a + a.bound(), Estimate(b.held, b.dtype, b.spread, floor=b.floor).bound())
-    if spreads and spread.numel():
-        largest = spread.flatten(2).amax(2)
-        if not largest.isfinite().all():
+    if convolves and math.prod(b.held.shape[2:]) not in (1, terms) and spread.numel():
+        # On a GPU the extra pass costs less than the wait for the answer.
+        largest = None if spread.is_cuda else spread.flatten(2).amax(2)
+        if largest is None or not largest.isfinite().all():
             largest = spread.flatten(2).nan_to_num(0, 0).amax(2)
         own_share = call.units(_SPREAD_UNITS, 1 / 8) / (share + a.relative + b.relative)
         spread += (largest * own_share).reshape(*largest.shape, *[1] * (spread.ndim - 2))
@@ -245,12 +253,18 @@ def _product(
     return result
 
 
+# A weight comes back for every sample, and asking again would wait for the GPU.
+_flatness = WeakTensorKeyDictionary()
+
+
 def _is_flat(operand: Estimate) -> bool:
     """Whether neighbouring elements are mostly equal and not zero, so that the products repeat."""
-    flat = operand.held.reshape(-1)
-    step = max(1, len(flat) // _SAMPLE)
-    first, second = flat[:-1:step], flat[1::step]
-    return 4 * int(torch.count_nonzero((first == second) & (first != 0))) > len(first)
+    if operand.held not in _flatness:
+        flat = operand.held.reshape(-1)
+        step = max(1, len(flat) // _SAMPLE)
+        first, second = flat[:-1:step], flat[1::step]
+        _flatness[operand.held] = 4 * int(torch.count_nonzero((first == second) & (first != 0))) > len(first)
+    return bool(_flatness[operand.held])
 
 
 def _is_softmax(operand: Estimate) -> bool:

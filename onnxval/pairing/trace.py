@@ -142,19 +142,19 @@ class _Tracer:
         with ExitStack() as sessions:
             try:
                 sides = zip((other, step), self.runs, strict=True)
-                theirs, ours = (bodies.first_runs(each, run, sessions, self.budget) for each, run in sides)
+                theirs, ours = (
+                    bodies.first_runs(each, run, sessions, self.budget, _MOST_INNER_NODES) for each, run in sides
+                )
             except (ProviderError, Unsupported) as error:
                 # The audits report this too, but only here are a twin's subgraphs compared with the reference's.
                 if self.pairing.twins:
                     reason = f"its subgraph could not be compared with the reference's ({error})"
                     self.trace.changes.append(Unknown(region_of([step.node], self.prefix), reason, failed=True))
                 return
-            visited = 0
             for (their_branch, reference), (branch, candidate) in zip(theirs, ours, strict=False):
-                if branch == their_branch and visited < _MOST_INNER_NODES:
+                if branch == their_branch:
                     pairing = pair_graphs(reference.model.graph, candidate.model.graph, self.pairing.twins)
                     _Tracer(self.trace, (reference, candidate), pairing, self.budget, self.follows, f"{name}/").walk()
-                    visited += len(candidate.model.graph)
 
 
 def _non_finite(step: Step) -> int:

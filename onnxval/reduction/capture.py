@@ -12,14 +12,14 @@ import onnx_ir as ir
 from onnxval.audit import bodies
 from onnxval.audit.findings import Scope
 from onnxval.audit.own_error import slot_value
-from onnxval.audit.side import audit
 from onnxval.audit.steps import Steps
+from onnxval.audit.walk import audit_tapped_run
 from onnxval.errors import ProviderError
 from onnxval.load.model import Value
 from onnxval.numerics.convert import to_numpy
 from onnxval.ops import Unsupported
 from onnxval.reduction.target import Target
-from onnxval.runtimes import Run
+from onnxval.runtimes import Arrays, Run
 
 # Where the oracle cannot say which iterations of a loop diverge, this many are tried.
 _MOST_ITERATIONS = 20
@@ -53,11 +53,13 @@ def _inner_sites(run: Run, outer: ir.Node, target: Target, scope: Scope, prefix:
     is_audited = target.cause in ("kernel", "optimizer")
     chosen: list[Run] = []
 
-    def choose(branch: str, body: Run) -> None:
+    def choose(branch: str, body: Run) -> Arrays:
+        body = bodies.untouched(body)
         if len(chosen) < (1 if is_audited else _MOST_ITERATIONS) and (
             not is_audited or _blames(body, target, scope, prefix)
         ):
             chosen.append(body)
+        return body.outputs or {}
 
     with contextlib.ExitStack() as sessions:
         step = next(step for step in Steps(run, scope.budget) if step.node is outer)
@@ -69,7 +71,7 @@ def _inner_sites(run: Run, outer: ir.Node, target: Target, scope: Scope, prefix:
 
 
 def _blames(body: Run, target: Target, scope: Scope, prefix: str) -> bool:
-    return bool(audit(body, scope.limited_to([target.divergence.node]), prefix).wrong)
+    return bool(audit_tapped_run(body, scope.limited_to([target.divergence.node]), prefix)[0].wrong)
 
 
 def capture(run: Run, nodes: Collection[ir.Node], scope: Scope) -> dict[str, Value]:

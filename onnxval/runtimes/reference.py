@@ -45,7 +45,9 @@ class ReferenceSession(Session):
     def tap(self, inputs: Arrays, budget: int) -> Tap:
         names = frozenset(name for node in self._proto.graph.node for name in node.output if name)
         sizes = tensor_sizes(tensor_types(self._outline, inputs))
-        return Tap(names, self._windows.run(inputs, sizes, budget, self._on_node))
+        return Tap(
+            names, self._windows.run(list(self._windows.plan(inputs, sizes, budget)), inputs, budget, self._on_node)
+        )
 
     def placement(self) -> dict[str, str]:
         return {node.name: "reference" for node in self._proto.graph.node}

@@ -68,6 +68,10 @@ class Session(Closing):
         """Run again, holding about `budget` bytes of tensors at a time; 0 runs one node at a time."""
         raise NotImplementedError
 
+    def tap_on(self, device: str, inputs: Arrays, budget: int) -> Tap:
+        """As `tap`, for a caller that wants the tensors on this torch device, and whose inputs may lie there."""
+        return self.tap({name: as_array(value) for name, value in inputs.items()}, budget)
+
     def tap_only(self, inputs: Arrays, budget: int, wanted: Collection[str]) -> Tap:
         """As `tap`, for a few tensors. A session may spare itself the others."""
         return self.tap(inputs, budget).keeping(wanted)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import helper
@@ -13,11 +13,12 @@ from onnx import helper
 from onnxval.errors import ProviderError
 from onnxval.load.partial import input_for, partial_model
 from onnxval.load.values import Value
-from onnxval.runtimes.session import Arrays
+from onnxval.runtimes.session import Arrays, as_array
 
-RunWindow: TypeAlias = "Callable[[Arrays], dict[str, Value]]"
+RunWindow: TypeAlias = "Callable[..., dict[str, Value]]"
 # ORT's time to build a session grows faster than the number of its outputs.
 _MOST_NODES = 500
+_WEIGHTS_PER_BUDGET = 2
 
 
 class Windows:
@@ -31,30 +32,38 @@ class Windows:
         self._last_read = {name: index for index, names in enumerate(self._reads) for name in names}
         self._weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self._declared = {info.name: info for info in [*model.graph.value_info, *model.graph.input]}
-        self._kept: tuple[object, RunWindow] | None = None
+        self._weight_bytes = sum(map(_stored_size, self._weights.values()))
+        self._sessions: dict[tuple[range, tuple[object, ...]], RunWindow] = {}
 
     def run(
-        self, inputs: Arrays, sizes: Mapping[str, int], budget: int, on_node: Callable[[str], None]
+        self, windows: Sequence[range], inputs: Arrays, budget: int, on_node: Callable[[str], None], **options: Any
     ) -> Iterator[tuple[str, Value]]:
+        """`windows` are from `plan`. The `options` go to each window's run."""
         live = dict(inputs)
-        for window in self._plan(inputs, sizes, budget):
+        # Each session holds a copy of its weights.
+        keeps = len(windows) == 1 or self._weight_bytes < _WEIGHTS_PER_BUDGET * budget
+        for window in windows:
             only = self._nodes[window[0]].name if len(window) == 1 else None
             if only:
                 on_node(only)
             feeds = {name: live[name] for index in window for name in self._reads[index] if name in live}
+            key = window, tuple(_kind_of(value) for value in feeds.values())
             try:
-                results = self._runner(window, feeds)(feeds)
+                session = self._sessions.get(key) or self._load(window, feeds)
+                if keeps:
+                    self._sessions[key] = session
+                results = session(feeds, **options)
             except ProviderError as error:
                 error.node = only or error.node
                 raise
-            del feeds
+            del feeds, session
             live = {
                 name: value for name, value in (live | results).items() if self._last_read.get(name, -1) > window[-1]
             }
             for name in list(results):
                 yield name, results.pop(name)
 
-    def _plan(self, inputs: Arrays, sizes: Mapping[str, int], budget: int) -> Iterator[range]:
+    def plan(self, inputs: Arrays, sizes: Mapping[str, int], budget: int) -> Iterator[range]:
         known = {name: getattr(value, "nbytes", 0) for name, value in inputs.items()}
         start = held = 0
         for index, node in enumerate(self._nodes):
@@ -70,22 +79,24 @@ class Windows:
         if start < len(self._nodes):
             yield range(start, len(self._nodes))
 
-    def _runner(self, window: range, feeds: Arrays) -> RunWindow:
-        inputs = [input_for(name, value, self._declared.get(name)) for name, value in feeds.items()]
-        key = (window, inputs)
-        if self._kept is not None and self._kept[0] == key:
-            return self._kept[1]
-        self._kept = None
+    def _load(self, window: range, feeds: Arrays) -> RunWindow:
+        inputs = [input_for(name, _stand_in(value), self._declared.get(name)) for name, value in feeds.items()]
         nodes = [self._nodes[index] for index in window]
         read = dict.fromkeys(name for index in window for name in self._reads[index])
         weights = [self._weights[name] for name in read if name in self._weights and name not in feeds]
         model = partial_model(nodes, inputs, (name for node in nodes for name in node.output), weights, self._model)
         sparse = self._model.graph.sparse_initializer
         model.graph.sparse_initializer.extend(tensor for tensor in sparse if tensor.values.name in read)
-        runner = self._build(model)
-        if len(window) == len(self._nodes):
-            self._kept = (key, runner)
-        return runner
+        return self._build(model)
+
+
+def _kind_of(value: Value) -> object:
+    return (str(value.dtype).removeprefix("torch."), value.ndim) if hasattr(value, "dtype") else type(value)
+
+
+def _stand_in(value: Value) -> Value:
+    """An array of this type and rank, without fetching a tensor from its device."""
+    return as_array(value.new_empty([0] * value.ndim) if hasattr(value, "new_empty") else value)
 
 
 def node_reads(node: onnx.NodeProto) -> list[str]:

@@ -21,7 +21,7 @@ from onnxval.workers.wire import Wire, shared_memory
 
 _MOST_IDLE = 6
 _PIPE_BYTES = 1 << 20
-_READ_AT_START = ("CUDA_", "NVIDIA_", "ORT_", "TRITON_", "PYTHONPATH")
+_READ_AT_START = ("ONNXVAL_", "CUDA_", "NVIDIA_", "ORT_", "TRITON_", "PYTHONPATH")
 
 
 class Worker:
@@ -32,6 +32,7 @@ class Worker:
         self.loaded_files: list[str] = []
         self._started = time.time()
         self._timed_out = False
+        self._turn = threading.Lock()
         shared = shared_memory()
         passed = [] if shared is None else [shared]
         self._process = subprocess.Popen(
@@ -67,6 +68,12 @@ class Worker:
         on_step: Callable[[int, int], None] | None = None,
     ) -> Any:
         """Before it answers, the worker may say which node it is about to run, and how far an audit has come."""
+        with self._turn:
+            return self._call(method, arguments, timeout, on_step)
+
+    def _call(
+        self, method: str, arguments: tuple[Any, ...], timeout: float | None, on_step: Callable[[int, int], None] | None
+    ) -> Any:
         watchdog = threading.Timer(timeout or 0, self._give_up)
         node = None
         try:

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -169,14 +170,19 @@ class RemoteSession(Session):
         return self._tap(inputs, budget, frozenset(wanted))
 
     def _tap(self, inputs: Arrays, budget: int, wanted: frozenset[str] | None) -> Tap:
-        names, loose, widened, notes = self._call("tap", dict(inputs), budget, wanted)
-        return Tap(names, self._pull(singly=budget == 0), loose, widened, notes)
+        number, names, loose, widened, notes = self._call("tap", dict(inputs), budget, wanted)
+        return Tap(names, self._pull(number, singly=budget == 0), loose, widened, notes)
 
-    def _pull(self, singly: bool) -> Iterator[tuple[str, Value]]:
-        while batch := self._call("pull", singly):
-            batch.reverse()
+    def _pull(self, tap: int, singly: bool) -> Iterator[tuple[str, Value]]:
+        """The next batch is fetched while the caller works on this one, unless a crash is to be pinned on a node."""
+        with ThreadPoolExecutor(max_workers=1) as thread:
+            batch = self._call("pull", tap, singly)
             while batch:
-                yield batch.pop()
+                ahead = None if singly else thread.submit(self._call, "pull", tap, singly)
+                batch.reverse()
+                while batch:
+                    yield batch.pop()
+                batch = self._call("pull", tap, singly) if ahead is None else ahead.result()
 
     def close(self) -> None:
         if self._worker is not None and self._worker.alive:

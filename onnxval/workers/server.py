@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxval.audit.findings import Audit, Scope
-from onnxval.environment import collector_paused
+from onnxval.environment import collector_paused, has_gpu
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.values import Value
 from onnxval.runtimes import Arrays, Provider, Run, Runtime, Session, Side, parse_provider
@@ -25,7 +25,7 @@ from onnxval.runtimes.registry import runtime_class
 from onnxval.workers.wire import Wire, size_of
 
 _SECONDS_BETWEEN_STEPS = 0.2
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES = 16 << 20
 _BATCH_TENSORS = 256
 _OUT_OF_MEMORY = ("bad_alloc", "bad allocation", "failed to allocate", "out of memory", "can't allocate", "memoryerror")
 
@@ -35,6 +35,7 @@ class _Loaded:
     session: Session
     runtime: Runtime
     path: str
+    taps: int = 0
     # Only an audit needs the model itself.
     side: Side | None = None
     tensors: Iterator[tuple[str, Value]] = field(default_factory=lambda: iter(()))
@@ -105,13 +106,16 @@ class Server:
     def tap(self, handle: int, inputs: Arrays, budget: int, wanted: frozenset[str] | None) -> list[Any]:
         loaded = self._loaded[handle]
         tap = loaded.session.tap(inputs, budget) if wanted is None else loaded.session.tap_only(inputs, budget, wanted)
-        loaded.tensors = tap.tensors
-        return [tap.names, tap.loose, tap.widened, tap.notes]
+        loaded.tensors, loaded.taps = tap.tensors, loaded.taps + 1
+        return [loaded.taps, tap.names, tap.loose, tap.widened, tap.notes]
 
-    def pull(self, handle: int, singly: bool) -> list[tuple[str, Value]]:
-        """The next few tensors of the session's tap; none at its end."""
+    def pull(self, handle: int, tap: int, singly: bool) -> list[tuple[str, Value]]:
+        """The next few tensors of the session's tap; none at its end, or once another has begun."""
+        loaded = self._loaded.get(handle)
+        if loaded is None or loaded.taps != tap:
+            return []
         batch, size = [], 0
-        for name, value in self._loaded[handle].tensors:
+        for name, value in loaded.tensors:
             batch.append((name, value))
             size += size_of(value)
             if singly or size >= _BATCH_BYTES or len(batch) >= _BATCH_TENSORS:
@@ -138,6 +142,13 @@ def _end_with_parent(parent: int, scratch: str) -> None:
     os._exit(1)
 
 
+def _prepare_audits() -> None:
+    """With a GPU every worker audits its own tensors. It gets ready for that while it loads its model."""
+    with contextlib.suppress(Exception):  # The first audit meets the same failure, and reports it.
+        importlib.import_module("onnxval.audit.side")
+        importlib.import_module("onnxval.audit.steps").warm_up()
+
+
 def serve(provider: str, scratch: str, shared: int | None = None) -> None:
     threading.Thread(target=_end_with_parent, args=(os.getppid(), scratch), daemon=True).start()
     # Whatever a kernel prints must stay out of the replies.
@@ -149,6 +160,8 @@ def serve(provider: str, scratch: str, shared: int | None = None) -> None:
     with collector_paused(), contextlib.suppress(Exception):
         for module in runtime_class(provider).preloaded_modules:
             importlib.import_module(module)
+        if has_gpu():
+            threading.Thread(target=_prepare_audits, daemon=True).start()
     server = Server(wire.send)
     try:
         while True:

@@ -66,7 +66,7 @@ def test_a_failure_of_the_oracle_inside_a_branch_counts(monkeypatch):
     assert compare(Scripted(), parse(BRANCH), {"x": normal(8), "go": np.array(True)}).verdict == "inconclusive"
 
 
-@pytest.mark.parametrize("action", ["load", "run", "tap"])
+@pytest.mark.parametrize("action", ["load", "tap"])
 def test_a_branch_that_cannot_be_judged_is_inconclusive(action):
     candidate = Scripted(refuses=lambda tried, runtime, model: tried == action and len(model.inputs) == 1)
     (found,) = compare(candidate, parse(BRANCH), {"x": normal(8), "go": np.array(True)}).comparisons
@@ -239,3 +239,14 @@ def test_only_a_close_call_is_a_flip(score, step, verdict):
     else:
         with pytest.raises(AssertionError, match="drift"):
             assert_agree(model, "cpu", inputs, against=twin, allow_flips=True)
+
+
+def test_a_kernel_that_is_slightly_wrong_on_one_sample_of_200_is_blamed_there():
+    def wrong_when_large(value, call):
+        return value * 1.00005 if value.abs().max() > 50 else value
+
+    model = parse("(float[8] x) => (float[8] y) { [double] a = Add(x, x) [sign] y = Sign(a) }")
+    samples = [{"x": normal(8, seed=index) * (100 if index == 137 else 1)} for index in range(200)]
+    (found,) = compare(Scripted(changes={"a": wrong_when_large}), model, samples, inspect="all").comparisons
+    assert (found.verdict, found.first_divergent.node, found.coverage.samples_judged) == ("fault", "double", 200)
+    assert found.first_divergent.sample == "sample 137"

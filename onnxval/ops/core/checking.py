@@ -7,7 +7,17 @@ from typing import Any
 
 import torch
 
-from onnxval.numerics.difference import Tally, as_numbers, chunks, is_float, measure, same_bits, working_type
+from onnxval.numerics.difference import (
+    Tally,
+    as_numbers,
+    chunks,
+    difference_of,
+    is_float,
+    measure,
+    same_bits,
+    working_type,
+)
+from onnxval.numerics.screening import Screen, screen
 from onnxval.ops.core.estimates import HALF_TYPES, Estimate, half_unit
 from onnxval.report import Difference, OwnError
 
@@ -22,8 +32,30 @@ _KEEPS_NAN = "it passes NaN on, which ONNX does not require here"
 OTHER_SIDE = "on the other side of a rounding tie or a boundary"
 
 
-def check_output(name: str, estimate: Estimate, observed: Any, provider: str) -> OwnError:
+def screen_output(estimate: Estimate, observed: Any) -> Screen | None:
+    """The quick first look, where nothing but the size of the errors matters."""
+    if not is_float(estimate.held) or estimate.ties is not None or estimate.other_reading:
+        return None
+    if not _can_subtract(estimate.held, observed):
+        return None
+    tiny, floor = torch.finfo(_unit_type(estimate, observed)).tiny, estimate.floor + _NEGLIGIBLE[torch.float32]
+    return screen(estimate.held, observed, tiny, estimate.relative, floor, estimate.spread)
+
+
+def _unit_type(estimate: Estimate, observed: torch.Tensor) -> torch.dtype:
+    return HALF_TYPES.get(estimate.dtype, observed.dtype)
+
+
+def check_output(
+    name: str, estimate: Estimate, observed: Any, provider: str, screened: Screen | None = None
+) -> OwnError:
+    """An output that `screened` shows within its allowance needs no closer look."""
     held = estimate.held
+    if screened and (figures := screened.figures) and figures.share <= 1:
+        error = OwnError(provider, difference_of(name, figures, held.shape, _unit_type(estimate, observed)))
+        if figures.share and figures.allowance > _NEGLIGIBLE[torch.float32]:
+            error.allowance, error.allowance_used = figures.allowance, figures.share
+        return _with_precision(error, estimate)
     if estimate.spread is None and same_bits(held, observed):
         # A sum is the quickest way to rule NaN out.
         keeps_nan = estimate.nan_is_open and is_float(held) and held.sum().isnan() and held.isnan().any()
@@ -33,7 +65,10 @@ def check_output(name: str, estimate: Estimate, observed: Any, provider: str) ->
         return _check_equal(measure(name, held, observed), provider)
     if not _can_subtract(held, observed):
         return _check_equal(measure(name, held, observed), provider)
-    error = _check_within(name, estimate, observed, provider)
+    return _with_precision(_check_within(name, estimate, observed, provider), estimate)
+
+
+def _with_precision(error: OwnError, estimate: Estimate) -> OwnError:
     if not error.outside:
         if error.allowance_used * estimate.widening > 1 and error.difference.relative_l2 > _USUAL_FLOAT32:
             error.precision = estimate.precision
@@ -57,7 +92,7 @@ def _check_equal(difference: Difference, provider: str) -> OwnError:
 def _check_within(name: str, estimate: Estimate, observed: Any, provider: str) -> OwnError:
     expected, actual = as_numbers(estimate.held), as_numbers(observed)
     dtype = working_type(expected, actual)
-    unit_type = HALF_TYPES.get(estimate.dtype, observed.dtype) if is_float(observed) else None
+    unit_type = _unit_type(estimate, observed) if is_float(observed) else None
     tally = Tally(name, expected.numel(), unit_type)
     result = OwnError(provider, tally.difference)
     extras = [part.to(expected.device) for part in (estimate.spread, estimate.ties) if part is not None]

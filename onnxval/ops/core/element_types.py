@@ -69,8 +69,15 @@ def tensors_only(function: Callable[..., Any], inputs: Sequence[Any], keywords: 
     return as_given(function, inputs, keywords)
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether torch computes on it as it is, with no TF32 to guard against."""
+    return tensor.dtype in (torch.float64, torch.int64) or (tensor.dtype == torch.float32 and tensor.is_cpu)
+
+
 def computed(function: Callable[..., Any], inputs: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """Arithmetic: work in the widened type, and round once to the type of the first input."""
+    if all(value is None or (type(value) is Tensor and _is_plain(value)) for value in inputs):
+        return as_given(function, inputs, keywords)
     dtypes = [value.dtype for value in inputs if isinstance(value, Tensor)]
     for dtype in dtypes:
         require(dtype not in (torch.uint64, *FLOAT8_TYPES) and not dtype.is_complex, f"arithmetic in {dtype}")

@@ -15,6 +15,7 @@ from onnxval.ops.core.element_types import Unsupported
 from onnxval.ops.core.record import Op
 
 NEWEST_OPSET = 29
+_BINDING = "onnxval.binding"
 
 
 class Table:
@@ -65,6 +66,26 @@ def _attribute(attribute: ir.Attr) -> Any:
     return list(attribute.value) if isinstance(attribute.value, tuple | list) else attribute.value
 
 
+def _binding(op: Op, node: ir.Node, count: int) -> tuple[dict[str, Any], int]:
+    """The keywords for a call with so many inputs, and how many outputs it must give.
+
+    They are kept on the node, as an audit runs each node several times for every sample.
+    """
+    basis = op, node, count, node.version, len(node.outputs), *node.attributes.values()
+    known: tuple[object, dict[str, Any], int] | None = node.meta.get(_BINDING)
+    if known is not None and known[0] == basis:
+        return known[1:]
+    context = {"opset": node.version, "node": node, "output_count": len(node.outputs), "device": None, "native": None}
+    keywords = attributes(node) | {name: context[name] for name in context if name in op.signature.parameters}
+    try:
+        op.signature.bind(*[None] * count, **keywords)
+    except TypeError as error:
+        raise Unsupported(f"{node.op_type} {error}") from error
+    wanted = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
+    node.meta[_BINDING] = basis, keywords, wanted
+    return keywords, wanted
+
+
 def run_semantics(
     op: Op | None, node: ir.Node, inputs: Sequence[Any], device: Device | None = None, native: bool = False
 ) -> list[Any]:
@@ -75,20 +96,9 @@ def run_semantics(
     arguments = [to_torch(value, "cpu") if index in op.host else value for index, value in enumerate(inputs)]
     while arguments and arguments[-1] is None and node.inputs[len(arguments) - 1] is None:
         arguments.pop()
-    wanted = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
-    context = {
-        "opset": node.version,
-        "node": node,
-        "output_count": len(node.outputs),
-        "device": device,
-        "native": native,
-    }
-    keywords = attributes(node) | {name: context[name] for name in context if name in op.signature.parameters}
-    try:
-        op.signature.bind(*arguments, **keywords)
-    except TypeError as error:
-        raise Unsupported(f"{node.op_type} {error}") from error
-    results = op.types(op.semantics, arguments, keywords)
+    keywords, wanted = _binding(op, node, len(arguments))
+    context = {name: fact for name, fact in (("device", device), ("native", native)) if name in keywords}
+    results = op.types(op.semantics, arguments, keywords | context)
     if len(results) < wanted:
         raise Unsupported(f"{node.op_type} with {wanted} outputs")
     return [*results, *[None] * len(node.outputs)][: len(node.outputs)]

@@ -39,8 +39,9 @@ class BlockedTensors:
             return value
         batch, padded, height, width = value.shape
         block = _block_size()
-        planes = value.reshape(batch, padded // block, height, width, block).transpose(0, 1, 4, 2, 3)
-        return np.ascontiguousarray(planes.reshape(value.shape)[:, : self._channels[name]])
+        planes = value.reshape(batch, padded // block, height, width, block)
+        # In terms that suit an array and a torch tensor alike. The reshape copies.
+        return planes.swapaxes(2, 4).swapaxes(3, 4).reshape(value.shape)[:, : self._channels[name]]
 
     def _visit(self, node: onnx.NodeProto) -> None:
         """Note the channel count of a blocked output (None where there is no padding) and find its name."""

@@ -35,6 +35,9 @@ class DeployedGraph:
         )
         self.nodes = self._ordered(graph)
 
+    def original_name(self, name: str) -> str | None:
+        return self._original.get(name)
+
     def originals(self, name: str, value: Value) -> Iterator[tuple[str, Value]]:
         original = self._original.get(name)
         if original is None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from onnxval.arithmetic import Arithmetic
+from onnxval.environment import has_gpu
 from onnxval.errors import InputError, ProviderError
 from onnxval.runtimes.base import Runtime, Workaround
 from onnxval.runtimes.session import Session
@@ -113,6 +114,14 @@ class OrtRuntime(Runtime):
 
     def load_libraries(self) -> None:
         """Load what the execution provider needs before its first session."""
+
+    def tensor_device(self) -> str:
+        """The torch device on which its tensors can be handed over without a copy."""
+        return "cpu"
+
+    def share_arena(self) -> bool:
+        """Give the process one arena for its sessions' tensors, where that pays. Returns whether there is one."""
+        return has_gpu() and _shared_arena("CPUExecutionProvider", "Cpu", 0)
 
     def _how_to_install(self) -> str:
         return "install a build of ONNX Runtime that has it"
@@ -236,6 +245,14 @@ class OrtCuda(_OnNvidia):
         switch = {"use_tf32": str(int(self.uses_tf32))} if "tf32" in self.options else {}
         return super().execution_options | switch
 
+    def tensor_device(self) -> str:
+        import torch
+
+        return "cuda" if torch.cuda.is_available() and self.options.get("device_id", "0") == "0" else "cpu"
+
+    def share_arena(self) -> bool:
+        return _shared_arena(self.execution_provider, "Cuda", int(self.options.get("device_id", 0)))
+
     def how_to_start(self) -> str:
         return f"; check the NVIDIA driver, then {_GPU_REMEDY}"
 
@@ -250,6 +267,15 @@ class OrtTensorRt(_OnNvidia):
     @property
     def uses_tf32(self) -> bool:
         return True
+
+
+@functools.cache
+def _shared_arena(execution_provider: str, memory: str, device_id: int) -> bool:
+    import onnxruntime as ort
+
+    place = ort.OrtMemoryInfo(memory, ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, device_id, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator_v2(execution_provider, place, {}, ort.OrtArenaCfg(0, -1, -1, -1))
+    return True
 
 
 @functools.cache

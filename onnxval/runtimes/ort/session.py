@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxval.errors import ProviderError
@@ -15,7 +18,7 @@ from onnxval.runtimes.ort.deployed import DeployedGraph
 from onnxval.runtimes.ort.placement import placement_of
 from onnxval.runtimes.ort.runtime import OrtRuntime, short_name
 from onnxval.runtimes.ort.stored import StoredModel
-from onnxval.runtimes.session import ORT_CPU, Arrays, Session, Tap
+from onnxval.runtimes.session import ORT_CPU, Arrays, Session, Tap, as_array
 from onnxval.runtimes.tensor_types import tensor_sizes, tensor_types
 from onnxval.runtimes.windows import RunWindow, Windows
 
@@ -29,6 +32,8 @@ class OrtSession(Session):
         self._unloadable: ProviderError | None = None
         self._has_run = False
         self._tapped: tuple[DeployedGraph, Windows, list[str]] | None = None
+        # The windows for the latest budget and input shapes.
+        self._plan: tuple[object, list[range]] | None = None
         config = {"session.record_ep_graph_assignment_info": "1", sessions.EXTERNAL_DATA_FOLDER: str(self._folder)}
         options = sessions.session_options(runtime, config)
         self._session = sessions.create(self._source(), options, runtime)
@@ -64,19 +69,33 @@ class OrtSession(Session):
         return f"no node ran on {self._runtime.name}: ONNX Runtime placed them all on the CPU"
 
     def tap(self, inputs: Arrays, budget: int) -> Tap:
-        types = tensor_types(self._outline, inputs)
-        if self._tapped is None:
-            self._tapped = self._prepare(types)
-        deployed, windows, notes = self._tapped
-        sizes = deployed.sizes(tensor_sizes(types))
+        return self.tap_on("cpu", inputs, budget)
+
+    def tap_only(self, inputs: Arrays, budget: int, wanted: Collection[str]) -> Tap:
+        """The others are not unblocked either and, on a GPU, not fetched."""
+        return self._tap(self._runtime.tensor_device(), inputs, budget, wanted)
+
+    def tap_on(self, device: str, inputs: Arrays, budget: int) -> Tap:
+        return self._tap(device, inputs, budget, None)
+
+    def _tap(self, device: str, inputs: Arrays, budget: int, wanted: Collection[str] | None) -> Tap:
+        shapes = budget, tuple(tuple(getattr(value, "shape", ())) for value in inputs.values())
+        if self._tapped is None or self._plan is None or self._plan[0] != shapes:
+            types = tensor_types(self._outline, inputs)
+            deployed, windows, _ = self._tapped = self._tapped or self._prepare(types)
+            self._plan = shapes, list(windows.plan(inputs, deployed.sizes(tensor_sizes(types)), budget))
+        (deployed, windows, notes), plan = self._tapped, self._plan[1]
+        names = deployed.names if wanted is None else deployed.names.intersection(wanted)
+
+        def announce(node: str) -> None:
+            self._runtime.on_node(deployed.origin(node))
 
         def tensors() -> Iterator[tuple[str, Value]]:
-            for name, value in windows.run(
-                inputs, sizes, budget, lambda node: self._runtime.on_node(deployed.origin(node))
-            ):
-                yield from deployed.originals(name, value)
+            for name, value in windows.run(plan, inputs, budget, announce, device=device):
+                if deployed.original_name(name) in names:
+                    yield from deployed.originals(name, _moved(value, device))
 
-        return Tap(deployed.names, tensors(), deployed.loose, deployed.widened, notes)
+        return Tap(names, tensors(), deployed.loose, deployed.widened, notes)
 
     def _prepare(self, types: dict[str, onnx.TypeProto.Tensor]) -> tuple[DeployedGraph, Windows, list[str]]:
         """Tap the graph that ORT really runs: exposing tensors in the original would stop its fusions."""
@@ -94,9 +113,11 @@ class OrtSession(Session):
         as_saved = self._runtime.unoptimized() or self._runtime
 
         def build(window: onnx.ModelProto) -> RunWindow:
-            options = sessions.session_options(as_saved, {sessions.EXTERNAL_DATA_FOLDER: str(folder)})
-            # An arena would keep a window's memory until the last of its tensors had gone.
-            options.enable_cpu_mem_arena = False
+            # An arena for each window would keep the memory of them all.
+            shares_arena = self._runtime.share_arena()
+            config = {sessions.EXTERNAL_DATA_FOLDER: str(folder), "session.use_env_allocators": str(int(shares_arena))}
+            options = sessions.session_options(as_saved, config)
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
             try:
                 session = sessions.create(window.SerializeToString(), options, as_saved)
             except ProviderError as error:
@@ -104,7 +125,7 @@ class OrtSession(Session):
                     raise
                 self._tapped, self._unloadable = None, error
                 raise ProviderError(f"could not load its own optimized graph: {error}", "retap") from error
-            return lambda feeds: sessions.run(session, feeds)
+            return functools.partial(_run_window, session, self._runtime.tensor_device())
 
         return deployed, Windows(model, deployed.nodes, build), notes
 
@@ -124,3 +145,21 @@ class OrtSession(Session):
     def close(self) -> None:
         self._tapped = self._session = None
         self._scratch.cleanup()
+
+
+def _run_window(session: Any, home: str, feeds: Arrays, device: str) -> dict[str, Value]:
+    """`home` is where the session's tensors lie, and `device` where they are wanted."""
+    if home == device == "cuda":
+        from onnxval.runtimes.ort.device import run_on_device
+
+        return run_on_device(session, feeds)
+    return sessions.run(session, {name: as_array(value) for name, value in feeds.items()})
+
+
+def _moved(value: Value, device: str) -> Value:
+    """Channels are taken out of their blocks much faster on a GPU."""
+    if device == "cpu" or getattr(value, "dtype", None) != np.float32:
+        return value
+    from onnxval.numerics.convert import to_torch
+
+    return to_torch(value, device)

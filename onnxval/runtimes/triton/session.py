@@ -36,6 +36,9 @@ class TritonSession(Session):
         names = frozenset(name for node in self._graph for name in output_names(node) if name)
         return Tap(names, self._steps(inputs))
 
+    def tap_on(self, device: str, inputs: Arrays, budget: int) -> Tap:
+        return self.tap(inputs, budget)
+
     def _steps(self, inputs: Arrays) -> Iterator[tuple[str, torch.Tensor]]:
         steps = self._interpreter.steps(inputs)
         for node in self._graph:
