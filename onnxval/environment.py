@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
+import importlib
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 def quiet_onnxruntime() -> None:
@@ -16,6 +19,18 @@ def quiet_onnxruntime() -> None:
 def has_gpu() -> bool:
     """A quick guess at an NVIDIA GPU, for deciding what to get ready before torch has been imported."""
     return os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+@functools.cache
+def start_gpu_meanwhile() -> None:
+    """Import torch and start CUDA in a thread, while this process loads a model or waits for its workers."""
+
+    def start() -> None:
+        with suppress(Exception):  # The first audit meets the same failure, and reports it.
+            importlib.import_module("onnxval.numerics.device").started_device()
+
+    if has_gpu():
+        threading.Thread(target=start).start()
 
 
 def tune_torch() -> None:

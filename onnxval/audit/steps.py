@@ -5,44 +5,23 @@ A tensor that the runtime did not expose, because a fusion swallowed it, is deri
 
 from __future__ import annotations
 
-import functools
-import os
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import onnx_ir as ir
-import torch
 
 from onnxval.arithmetic import Arithmetic
-from onnxval.errors import InputError, ProviderError
+from onnxval.errors import ProviderError
 from onnxval.load.model import Model, Value, output_names, reads
 from onnxval.numerics.convert import stored_array, to_torch
-from onnxval.numerics.screening import fused_kernel
+from onnxval.numerics.device import started_device
 from onnxval.ops import is_random
 from onnxval.ops.oracle import Estimate
 from onnxval.runtimes import Run
 
 _Result = TypeVar("_Result")
-
-
-@functools.cache
-def judging_device() -> str:
-    """Where the oracle runs: on the GPU if there is one, unless ONNXVAL_ORACLE_DEVICE says otherwise."""
-    device = os.environ.get("ONNXVAL_ORACLE_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
-        raise InputError(f"ONNXVAL_ORACLE_DEVICE={device} cannot be used: give cpu or, where torch has a GPU, cuda")
-    return device
-
-
-def warm_up() -> None:
-    """Start CUDA and load the libraries and kernels that every audit needs. That takes a second or two."""
-    if judging_device() == "cuda":
-        for dtype in (torch.float32, torch.float64):
-            probe = torch.ones(2, 2, device="cuda", dtype=dtype)
-            (probe @ probe).abs_().sum().item()
-        fused_kernel()
 
 
 @dataclass(eq=False)
@@ -152,7 +131,7 @@ class Steps:
     def __init__(
         self, run: Run, budget: int, hidden: frozenset[str] = frozenset(), wanted: Collection[str] | None = None
     ):
-        self._run, self._device = run, judging_device()
+        self._run, self._device = run, started_device()
         self._weights = _weights_of(run.model, self._device, budget)
         session, inputs = run.session, run.inputs
         self._tap = (

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from onnxval.audit.steps import judging_device
 from onnxval.comparison.gate import Results
 from onnxval.comparison.nodes import NodeTable
 from onnxval.errors import ProviderError
 from onnxval.experiments.trial import Trial
 from onnxval.interpreter.run import Interpreter
+from onnxval.numerics.device import judging_device
 from onnxval.numerics.difference import is_float
 from onnxval.ops import Trait, op_of
 from onnxval.report import NodeReport

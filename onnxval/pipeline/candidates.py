@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnxval.audit.steps import judging_device
 from onnxval.comparison import wording
 from onnxval.experiments.trial import Trial
 from onnxval.load.images import picture
 from onnxval.load.recipe import Recipe
+from onnxval.numerics.device import judging_device
 from onnxval.pipeline.conclusion import choose_shown, conclude
 from onnxval.pipeline.examination import twin_changes_only
 from onnxval.pipeline.request import Request
@@ -19,7 +19,7 @@ _INSPECTED_WITHOUT_GPU = 5
 
 
 def inspected_samples(request: Request) -> int | None:
-    """None for all. This starts CUDA, where there is a GPU."""
+    """None for all."""
     default = _INSPECTED_WITHOUT_GPU if judging_device() == "cpu" or request.first_only else None
     return default if request.inspect is None else None if request.inspect == "all" else int(request.inspect)
 

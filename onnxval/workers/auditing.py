@@ -6,8 +6,9 @@ import threading
 
 from onnxval.audit.findings import Audit, Scope
 from onnxval.audit.side import audit
-from onnxval.audit.steps import judging_device
+from onnxval.environment import start_gpu_meanwhile
 from onnxval.errors import ProviderError
+from onnxval.numerics.device import judging_device
 from onnxval.report import Failure
 from onnxval.runtimes import Run
 from onnxval.workers.remote import RemoteSession
@@ -18,6 +19,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 def audit_run(run: Run, scope: Scope) -> Audit:
     """A provider that fails on the way is in the audit."""
+    start_gpu_meanwhile()
     session = run.session
     is_worthwhile = run.runtime.uses_torch or judging_device() != "cpu"
     try:

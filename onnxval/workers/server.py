@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxval.audit.findings import Audit, Scope
-from onnxval.environment import collector_paused, has_gpu
+from onnxval.environment import collector_paused, start_gpu_meanwhile
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.values import Value
 from onnxval.runtimes import Arrays, Provider, Run, Runtime, Session, Side, parse_provider
@@ -142,13 +142,6 @@ def _end_with_parent(parent: int, scratch: str) -> None:
     os._exit(1)
 
 
-def _prepare_audits() -> None:
-    """With a GPU every worker audits its own tensors. It gets ready for that while it loads its model."""
-    with contextlib.suppress(Exception):  # The first audit meets the same failure, and reports it.
-        importlib.import_module("onnxval.audit.side")
-        importlib.import_module("onnxval.audit.steps").warm_up()
-
-
 def serve(provider: str, scratch: str, shared: int | None = None) -> None:
     threading.Thread(target=_end_with_parent, args=(os.getppid(), scratch), daemon=True).start()
     # Whatever a kernel prints must stay out of the replies.
@@ -160,8 +153,7 @@ def serve(provider: str, scratch: str, shared: int | None = None) -> None:
     with collector_paused(), contextlib.suppress(Exception):
         for module in runtime_class(provider).preloaded_modules:
             importlib.import_module(module)
-        if has_gpu():
-            threading.Thread(target=_prepare_audits, daemon=True).start()
+        start_gpu_meanwhile()
     server = Server(wire.send)
     try:
         while True:
