@@ -164,7 +164,8 @@ def input_estimates(step: Step, arithmetic: Arithmetic = PLAIN) -> list[Estimate
 
 def slot_estimate(slot: Slot, device: str, arithmetic: Arithmetic = PLAIN) -> Estimate:
     if slot.source is not None:
-        return estimates_of(slot.source, arithmetic)[slot.position]
+        estimate = estimates_of(slot.source, arithmetic)[slot.position]
+        return estimate if slot.source.device == device else estimate.on(device)
     return Estimate.exactly(slot.known(device), device, ir.DataType.FLOAT16 if slot.widened else None)
 
 

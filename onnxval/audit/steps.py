@@ -6,11 +6,12 @@ A tensor that the runtime did not expose, because a fusion swallowed it, is deri
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import onnx_ir as ir
+import torch
 
 from onnxval.arithmetic import Arithmetic
 from onnxval.errors import ProviderError
@@ -22,6 +23,7 @@ from onnxval.ops.oracle import Estimate
 from onnxval.runtimes import Run
 
 _Result = TypeVar("_Result")
+_MOST_ON_HOST = 64
 
 
 @dataclass(eq=False)
@@ -36,7 +38,22 @@ class Slot:
     constant: bool = False
 
     def known(self, device: str) -> Any:
-        return self.value if self.weight is None else to_torch(stored_array(self.weight), device)
+        return to_torch(self.value if self.weight is None else stored_array(self.weight), device)
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.source.device == "cpu" if self.source else self.weight is None and _is_on_host(self.value)
+
+
+def _is_on_host(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu
+
+
+def _placed(value: Value, device: str) -> Any:
+    """Shapes and indices stay on the host: on a GPU, each look at one would cost a wait."""
+    value = value if isinstance(value, torch.Tensor) else to_torch(value)
+    is_shape = isinstance(value, torch.Tensor) and not value.is_floating_point() and value.numel() <= _MOST_ON_HOST
+    return to_torch(value, "cpu" if is_shape else device)
 
 
 @dataclass(eq=False)
@@ -119,17 +136,25 @@ def _weights_of(model: Model, device: str, budget: int) -> dict[ir.Value, Slot]:
         slots = {}
         for value, weight in sorted(stored, key=lambda pair: pair[1].nbytes):
             budget -= weight.nbytes
-            slot = Slot(weight=weight, constant=True)
-            slots[value] = Slot(slot.known(device), constant=True) if budget > 0 else slot
+            kept = Slot(_placed(stored_array(weight), device), constant=True) if budget > 0 else None
+            slots[value] = kept or Slot(weight=weight, constant=True)
         _weights[model] = slots
     return _weights[model]
 
 
 class Steps:
-    """`outputs` fills with the graph's outputs as the tapped run gave them. `wanted` limits the tensors fetched."""
+    """`outputs` fills with the graph's outputs as the tapped run gave them. `wanted` limits the tensors fetched.
+
+    All steps are on the judging device, unless `shapes_on_host` leaves the arithmetic on shapes where its tensors are.
+    """
 
     def __init__(
-        self, run: Run, budget: int, hidden: frozenset[str] = frozenset(), wanted: Collection[str] | None = None
+        self,
+        run: Run,
+        budget: int,
+        hidden: frozenset[str] = frozenset(),
+        wanted: Collection[str] | None = None,
+        shapes_on_host: bool = False,
     ):
         self._run, self._device = run, started_device()
         self._weights = _weights_of(run.model, self._device, budget)
@@ -137,6 +162,7 @@ class Steps:
         self._tap = (
             session.tap_on(self._device, inputs, budget) if wanted is None else session.tap_only(inputs, budget, wanted)
         )
+        self._shapes_on_host = shapes_on_host
         self._exposed = self._tap.names - hidden
         self._early: dict[str, Value] = {}
         self.notes = self._tap.notes
@@ -144,13 +170,15 @@ class Steps:
 
     def __iter__(self) -> Iterator[Step]:
         graph, inputs, libraries = self._run.model.graph, self._run.inputs, self._run.runtime.libraries
-        live = {v: Slot(to_torch(inputs[v.name], self._device)) for v in graph.inputs if v.name and v.name in inputs}
+        live = {v: Slot(_placed(inputs[v.name], self._device)) for v in graph.inputs if v.name and v.name in inputs}
         for index, plan in enumerate(_plan_of(self._run.model)):
             node, outputs = plan.node, plan.node.outputs
             slots = {value: live.get(value) or self._weights[value] for value in plan.reads}
             constant = not plan.is_random and all(slot.constant for slot in slots.values())
             observed = {i: self._take(name, outputs[i]) for i, name in enumerate(plan.names) if name in self._exposed}
-            step = Step(node, index, slots, observed, constant, self._device, libraries)
+            device = self._device_for(slots.values(), observed.values())
+            moved = {position: to_torch(value, device) for position, value in observed.items()}
+            step = Step(node, index, slots, moved, constant, device, libraries)
             for value in plan.last_reads:
                 live.pop(value, None)
             for position in plan.kept:
@@ -161,8 +189,13 @@ class Steps:
                     )
                 else:
                     live[outputs[position]] = Slot(source=step, position=position, constant=constant)
-            del slots, observed
+            del slots, observed, moved
             yield step
+
+    def _device_for(self, slots: Iterable[Slot], observed: Iterable[Any]) -> str:
+        if self._device == "cpu" or not self._shapes_on_host:
+            return self._device
+        return "cpu" if all(slot.is_on_host for slot in slots) and all(map(_is_on_host, observed)) else self._device
 
     def _take(self, name: str, declared: ir.Value) -> Any:
         while name not in self._early:
@@ -175,7 +208,7 @@ class Steps:
         value = self._early.pop(name)
         if declared.is_graph_output():
             self.outputs[name] = value
-        return to_torch(value, self._device)
+        return _placed(value, self._device)
 
 
 def retapping(walk: Callable[[], _Result], sides: int = 1) -> _Result:

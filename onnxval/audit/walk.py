@@ -16,6 +16,7 @@ from onnxval.audit.steps import Step, Steps, retapping
 from onnxval.errors import ProviderError
 from onnxval.load.model import subgraphs
 from onnxval.numerics.convert import to_torch
+from onnxval.numerics.device import judging_device
 from onnxval.numerics.difference import is_float, measure
 from onnxval.numerics.screening import fetch
 from onnxval.ops import Trait, Unsupported, is_random, op_of
@@ -73,7 +74,7 @@ class _Walk:
         run, only = self._run, self._scope.only
         placement, default = run.session.placement(), run.runtime.executed_by.name
         self._ran_on = {f"{self._prefix}{n.name}": placement.get(n.name or "", default) for n in run.model.graph}
-        steps = Steps(run, self._scope.budget, self._scope.hidden)
+        steps = Steps(run, self._scope.budget, self._scope.hidden, shapes_on_host=True)
         self.tapped, self._notes = steps.outputs, list(steps.notes)
         remaining = set(only or ())
         for step in steps:
@@ -105,7 +106,7 @@ class _Walk:
         else:
             self._waiting.append(Judging(members, region, self._run.runtime, self._place_of))
             self._waiting_bytes += _HELD_PER_OUTPUT * sum(getattr(each, "nbytes", 0) for each in step.observed.values())
-            if step.device == "cpu" or self._waiting_bytes > self._scope.budget:
+            if judging_device() == "cpu" or self._waiting_bytes > self._scope.budget:
                 self._settle()
         return region.nodes
 

@@ -27,7 +27,8 @@ SIGNED_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def to_torch(value: Value, device: Device = "cpu") -> Any:
     """On the CPU the result shares the array's memory, which may be read-only: never write to it."""
     if isinstance(value, torch.Tensor):
-        return value.to(device)
+        # A copy from the host is staged before this returns, so it need not wait for the device's queue.
+        return value.to(device, non_blocking=value.is_cpu)
     if isinstance(value, list):
         return [to_torch(item, device) for item in value]
     if not isinstance(value, np.ndarray | np.generic):
@@ -42,7 +43,7 @@ def to_torch(value: Value, device: Device = "cpu") -> Any:
     if array.dtype in _AS_BITS:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(TORCH_TYPES[array.dtype]).to(device)
     # NumPy has two names for some integer types, of which torch knows one.
-    return torch.from_numpy(array.view(_CANONICAL[array.dtype])).to(device)
+    return torch.from_numpy(array.view(_CANONICAL[array.dtype])).to(device, non_blocking=True)
 
 
 def _writable_view(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -38,6 +38,9 @@ class Provider(Closing):
     def info(self) -> dict[str, str]:
         return self.runtime.info()
 
+    def expect_audits(self) -> None:
+        """A chance to get ready for them while the caller reads the model."""
+
     def passes(self) -> list[str]:
         return self.runtime.passes()
 

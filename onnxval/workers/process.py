@@ -102,9 +102,12 @@ class Worker:
         if any(sign in error for sign in ("CUDA error", "CUDA failure", "[CUDA]")):
             self.stop()  # Such an error sticks to the process.
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def stop(self) -> None:
         """Safe from any thread: a call in progress ends with an error."""
-        self._process.kill()
+        self.kill()
         self._process.wait()
         for pipe in (self._process.stdin, self._process.stdout):
             with contextlib.suppress(OSError):
@@ -114,7 +117,7 @@ class Worker:
 
     def _give_up(self) -> None:
         self._timed_out = True
-        self._process.kill()
+        self.kill()
 
     def _death(self, node: str | None, timeout: float | None) -> ProviderError:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -155,7 +158,11 @@ def release(worker: Worker) -> None:
 
 @atexit.register
 def stop_all() -> None:
-    for worker in list(_living):
+    """A process that holds a GPU takes a while to end, so they all end at once."""
+    workers = list(_living)
+    for worker in workers:
+        worker.kill()
+    for worker in workers:
         worker.stop()
 
 

@@ -48,6 +48,11 @@ class RemoteProvider(Provider):
         self.sessions.add(session)
         return session
 
+    def expect_audits(self) -> None:
+        if self.timeout is None:
+            with named_errors(self.runtime):
+                self._worker.call("expect_audits")
+
     def passes(self) -> list[str]:
         return list(self.worker().call("passes"))
 

@@ -28,6 +28,14 @@ class Runner:
         self.session: Session | None = None
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._latest: Future[Any] | None = None
+        self._started = self.submit(self._start)
+
+    def _start(self) -> None:
+        try:
+            self.provider.expect_audits()
+            self.info = self.provider.info()
+        except ProviderError as error:
+            self.failure = error
 
     @property
     def label(self) -> str:
@@ -48,9 +56,9 @@ class Runner:
     def load(self, model: Model) -> None:
         self.side = Side(model, self.provider.runtime)
         self.provider.runtime.check(model)
+        self._started.result()
         try:
-            self.session = self.provider.load(model)
-            self.info = self.provider.info()
+            self.session = None if self.failure else self.provider.load(model)
         except ProviderError as error:
             self.failure = error
 

@@ -68,6 +68,9 @@ class Server:
             self._told = time.monotonic()
             self._tell({"step": [done, total]})
 
+    def expect_audits(self) -> None:
+        start_gpu_meanwhile()
+
     def passes(self) -> list[str]:
         return self._provider.passes()
 
@@ -153,7 +156,6 @@ def serve(provider: str, scratch: str, shared: int | None = None) -> None:
     with collector_paused(), contextlib.suppress(Exception):
         for module in runtime_class(provider).preloaded_modules:
             importlib.import_module(module)
-        start_gpu_meanwhile()
     server = Server(wire.send)
     try:
         while True:

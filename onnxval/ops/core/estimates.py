@@ -75,6 +75,10 @@ class Estimate:
         rounding = (value.to(HALF_TYPES[graph_type]) - value).abs_().nan_to_num_(0, 0)
         return cls(value, graph_type, rounding if rounding.any() else None)
 
+    def on(self, device: Device) -> Estimate:
+        held, spread, ties = (to_torch(part, device) for part in (self.held, self.spread, self.ties))
+        return dataclasses.replace(self, held=held, spread=spread, ties=ties)
+
     @property
     def value(self) -> Any:
         return self.held.double() if is_float(self.held) else self.held

@@ -15,7 +15,6 @@ from onnxval.ops.core.element_types import Unsupported
 from onnxval.ops.core.record import Op
 
 NEWEST_OPSET = 29
-_BINDING = "onnxval.binding"
 
 
 class Table:
@@ -71,8 +70,8 @@ def _binding(op: Op, node: ir.Node, count: int) -> tuple[dict[str, Any], int]:
 
     They are kept on the node, as an audit runs each node several times for every sample.
     """
-    basis = op, node, count, node.version, len(node.outputs), *node.attributes.values()
-    known: tuple[object, dict[str, Any], int] | None = node.meta.get(_BINDING)
+    key, basis = f"onnxval.binding{count}", (op, node, node.version, len(node.outputs), *node.attributes.values())
+    known: tuple[object, dict[str, Any], int] | None = node.meta.get(key)
     if known is not None and known[0] == basis:
         return known[1:]
     context = {"opset": node.version, "node": node, "output_count": len(node.outputs), "device": None, "native": None}
@@ -82,7 +81,7 @@ def _binding(op: Op, node: ir.Node, count: int) -> tuple[dict[str, Any], int]:
     except TypeError as error:
         raise Unsupported(f"{node.op_type} {error}") from error
     wanted = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
-    node.meta[_BINDING] = basis, keywords, wanted
+    node.meta[key] = basis, keywords, wanted
     return keywords, wanted
 
 
