@@ -184,6 +184,9 @@ class Cure:
     provider: str
     description: str
     session_code: str | None = None
+    # On how many of the changed samples it was run, and those that it did not bring back.
+    samples_checked: int = 0
+    uncured: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -220,6 +223,101 @@ class Samples:
     shown: str | None = None
     # Those of the changed samples in which every change was traced to a close call.
     flipped: list[str] = field(default_factory=list)
+    # The 95% confidence interval of `flip_rate`, which is the share of samples that changed.
+    interval: tuple[float, float] = (0.0, 1.0)
+    # For each file that could not be read, why. They are not in `total`.
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Tally:
+    """Detections over all samples. Each of the reference's is matched, moved, relabelled or dropped."""
+
+    matched: int = 0
+    dropped: int = 0
+    added: int = 0
+    relabelled: int = 0
+    moved: int = 0
+    # The class, in a tally of one class.
+    label: int | None = None
+    name: str | None = None
+    # Over the detections that both sides have. A score's change is absolute.
+    mean_iou: float | None = None
+    lowest_iou: float | None = None
+    mean_score_change: float | None = None
+    largest_score_change: float | None = None
+
+    @property
+    def reference(self) -> int:
+        return self.kept + self.relabelled + self.dropped
+
+    @property
+    def kept(self) -> int:
+        return self.matched + self.moved
+
+    @property
+    def changes(self) -> int:
+        return self.dropped + self.added + self.relabelled + self.moved
+
+
+@dataclass
+class Totals(Tally):
+    """The classes with the most losses come first."""
+
+    unit: str = "detection"
+    classes: list[Tally] = field(default_factory=list)
+
+
+@dataclass
+class MeanAveragePrecision:
+    """COCO's mAP over IoU 0.5 to 0.95. Without `labels`, the reference's detections stand in for them."""
+
+    reference: float
+    candidate: float
+    labels: str | None = None
+    # How the model's classes were taken to correspond to the labels'.
+    assumed: str | None = None
+
+
+@dataclass
+class GateResult:
+    """`name` is the option's, without dashes in front. `value` is None if there was nothing to measure."""
+
+    name: str
+    limit: float
+    value: float | None
+    holds: bool
+    description: str
+
+
+@dataclass
+class CauseGroup:
+    description: str
+    samples: list[str]
+
+
+@dataclass
+class MarginBin:
+    """How many flipped decisions of each kind lay from `low` up to `high` from their threshold."""
+
+    low: float
+    high: float
+    counts: dict[str, int]
+
+
+@dataclass
+class ChangedSample:
+    """`description` is that of its worst change. Boxes are in an input of `size`: width and height."""
+
+    name: str
+    description: str
+    cause: str | None = None
+    tally: Tally | None = None
+    changes: list[Change] = field(default_factory=list)
+    size: tuple[int, int] | None = None
+    # Only for the HTML view: a base64 JPEG, and the boxes that did not change.
+    picture: str | None = None
+    unchanged: list[Box] = field(default_factory=list)
 
 
 @dataclass
@@ -260,6 +358,15 @@ class Comparison:
     coverage: Coverage = field(default_factory=Coverage)
     # Why a pass would be unfounded, whatever the results.
     doubts: list[str] = field(default_factory=list)
+    # These cover all samples. The changed ones are listed worst first.
+    totals: Totals | None = None
+    map: MeanAveragePrecision | None = None
+    causes: list[CauseGroup] = field(default_factory=list)
+    margins: list[MarginBin] = field(default_factory=list)
+    changed_samples: list[ChangedSample] = field(default_factory=list)
+    gates: list[GateResult] = field(default_factory=list)
+    # Whether the gates let a flip or a drift pass.
+    accepted: bool = False
 
     @property
     def is_fully_judged(self) -> bool:
@@ -287,22 +394,28 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        verdicts = {comparison.verdict for comparison in self.comparisons}
-        if self.exact and verdicts & {"rounding", "precision"}:
+        return min(filter(None, [self.exit_code_of(comparison) for comparison in self.comparisons]), default=0)
+
+    def exit_code_of(self, comparison: Comparison) -> int:
+        if comparison.samples.unreadable:
+            return _EXIT_CODES["error"]
+        if self.exact and comparison.verdict in ("rounding", "precision", "drift", "flip"):
             return 1
-        falls_short = self.strict and not all(comparison.is_fully_judged for comparison in self.comparisons)
-        return _EXIT_CODES.get(self.verdict, _EXIT_CODES["inconclusive"] if falls_short else 0)
+        if comparison.verdict in _EXIT_CODES and not comparison.accepted:
+            return _EXIT_CODES[comparison.verdict]
+        return _EXIT_CODES["inconclusive"] if self.strict and not comparison.is_fully_judged else 0
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {"schema": SCHEMA, "verdict": self.verdict, "exit_code": self.exit_code} | dataclasses.asdict(self)
-        return dict(without_non_finite(fields))
+        return {"schema": SCHEMA, "verdict": self.verdict, "exit_code": self.exit_code, **without_non_finite(self)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1, allow_nan=False)
 
 
 def without_non_finite(value: Any) -> Any:
-    """JSON has no NaN or infinity: they become the strings "nan", "inf" and "-inf"."""
+    """JSON has no NaN or infinity: they become the strings "nan", "inf" and "-inf". A dataclass becomes a dict."""
+    if dataclasses.is_dataclass(value):
+        return {each.name: without_non_finite(getattr(value, each.name)) for each in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {key: without_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

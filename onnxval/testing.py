@@ -7,8 +7,6 @@ def test_roi_align(case):
 
 from __future__ import annotations
 
-import dataclasses
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,9 +61,9 @@ def assert_agree(
 ) -> None:
     """Raise AssertionError unless the providers agree on a model, or on one of `cases()`.
 
-    The verdict is that of `onnxval.compare`, which takes `atol`, `rtol` and the other options: every node must be right
-    on its own inputs, and the results must hold. `exact` asks for the same bits. `allow_flips` accepts changes that
-    were all traced to close calls.
+    The verdict is that of `onnxval.compare`, which takes `atol`, `rtol`, the gates and the other options: every node
+    must be right on its own inputs, and the results must hold. `exact` asks for the same bits. `allow_flips` accepts
+    changes that were all traced to close calls.
 
     Either of these judges the outputs instead, and outputs that no tolerance covers must be equal:
     `levels` for integers, on average at most `mean_levels` (a quarter of `levels` if not given);
@@ -85,10 +83,9 @@ def assert_agree(
         problems = _policy_problems(load_model(model), providers, inputs, kernels, policy, **options)
     else:
         providers = provider_labels(providers, kernels) if kernels is not None else providers
-        if allow_flips:
-            options.setdefault("inspect", sys.maxsize)  # Each changed sample must be traced.
-        report = compare(model, providers, inputs, kernels=kernels, exact=exact, atol=atol, rtol=rtol, **options)
-        problems = [line for each in report.comparisons for line in _comparison_problems(each, report, allow_flips)]
+        options |= {"kernels": kernels, "exact": exact, "atol": atol, "rtol": rtol, "allow_flips": allow_flips}
+        report = compare(model, providers, inputs, **options)
+        problems = [line for each in report.comparisons for line in _comparison_problems(each, report)]
     if problems:
         raise AssertionError("\n".join(map(plain, problems)))
 
@@ -108,15 +105,13 @@ def _policy(
     )
 
 
-def _comparison_problems(comparison: Comparison, report: Report, allow_flips: bool) -> list[str]:
-    if allow_flips and comparison.verdict == "flip" and comparison.samples.flipped == comparison.samples.changed:
-        # A flip outranks a failure and a doubt, so those come to the fore again.
-        rest = "error" if comparison.failure else "inconclusive" if comparison.doubts else "rounding"
-        comparison = dataclasses.replace(comparison, verdict=rest)  # type: ignore[arg-type]
-    if not dataclasses.replace(report, comparisons=[comparison]).exit_code:
+def _comparison_problems(comparison: Comparison, report: Report) -> list[str]:
+    if not report.exit_code_of(comparison):
         return []
     headline = f"{comparison.reference} vs {comparison.candidate}: {comparison.verdict}, {comparison.summary}"
     details = {describe_comparison(comparison, report.exact): None} | dict.fromkeys(comparison.not_inspected)
+    details |= dict.fromkeys(f"{gate.name} fails: {gate.description}" for gate in comparison.gates if not gate.holds)
+    details |= dict.fromkeys(comparison.samples.unreadable.values())
     return [headline, *(f"  {detail}" for detail in details if detail and detail != comparison.summary)]
 
 

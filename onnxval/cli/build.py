@@ -9,6 +9,7 @@ import click
 
 from onnxval.errors import InputError
 from onnxval.files import atomic_path
+from onnxval.views.text import as_argument
 
 
 @click.command()
@@ -49,4 +50,4 @@ def build(name: str | None, output: Path, seed: int, only_list: bool) -> None:
         model_path.write_bytes(example.model.SerializeToString())
         np.savez_compressed(inputs_path, allow_pickle=False, **example.inputs)
     click.echo(f"wrote {model_file} and {inputs_file}; compare providers on them with")
-    click.echo(f"  {shlex.join(['onnxval', 'compare', str(model_file), '--inputs', str(inputs_file)])}")
+    click.echo(f"  {shlex.join(['onnxval', 'compare', as_argument(model_file), '--inputs', str(inputs_file)])}")

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
 from typing import Any
 
 import click
 
 from onnxval.cli import options
-from onnxval.files import write_text
-from onnxval.report import Report
 
 
 @click.command(cls=options.SeveralValues)
@@ -25,33 +21,33 @@ from onnxval.report import Report
 @click.option("--repeat", type=click.IntRange(1), default=1, help="Run each provider so often, to find variation.")
 @click.option("--explain/--no-explain", default=True, help="Run the experiments that confirm causes and cures.")
 @options.run_options
-@options.json_option
-@click.option("--html", "html_file", type=options.OUTPUT_FILE, help="Write the report as one HTML page.")
+@click.option("--max-changed", metavar="SHARE", help="Pass if at most this share of the samples changed: 0.02 or 2%.")
+@click.option("--box-iou", metavar="X", help="A box that overlaps the reference's by this IoU has not moved.")
+@click.option("--min-recall", metavar="X", help="Pass if this share of the reference's detections survives.")
+@click.option("--min-cosine", metavar="X", help="Gate embeddings by each row's cosine, instead of at 1% relative L2.")
+@click.option("--labels", metavar="PATH", help="COCO JSON or a folder of YOLO text files, for each side's mAP.")
+@click.option("--max-map-drop", metavar="X", help="Pass if mAP, from 0 to 1, drops by at most this much.")
+@click.option("--checkpoint", metavar="FOLDER", help="Save each sample's findings there, and resume from them.")
+@click.option("--cluster", metavar="ADDRESS", help="Spread the samples over a Ray cluster: HOST:PORT, auto or local.")
+@click.option("--json", type=options.OUTPUT_FILE, help="Write the report as JSON.")
+@click.option("--html", type=options.OUTPUT_FILE, help="Write the report as one HTML page.")
+@click.option("--junit", type=options.OUTPUT_FILE, help="Write JUnit XML, for CI.")
+@click.option("--markdown", type=options.OUTPUT_FILE, help="Write Markdown, for a pull request's comment.")
 @click.option("-v", "--verbose", is_flag=True, help="Add the table of nodes and every flip.")
-def compare(json_file: Path | None, html_file: Path | None, verbose: bool, **arguments: Any) -> None:
+def compare(verbose: bool, **arguments: Any) -> None:
     """Run MODEL on several providers and name the first divergent node."""
-    from onnxval.pipeline.api import compare as run
+    from onnxval.pipeline.comparing import comparing
+    from onnxval.pipeline.request import Request
     from onnxval.views.progress import progress_bar
+    from onnxval.views.saving import save_report
     from onnxval.views.terminal import print_report
 
-    recordings = re.findall(r"recorded:([^,]+)", arguments["providers"] or "", re.IGNORECASE)
-    read = [arguments[name] for name in ("model", "against", "inputs", "kernels")]
-    options.check_outputs([json_file, html_file], [*read, *recordings])
     with progress_bar() as progress:
-        report = run(**arguments, picture=html_file is not None, progress=progress)
+        request = Request(**arguments, allow_flips=False, picture=False, progress=progress)
+        with comparing(request) as compared:
+            report = compared.report
     try:
         print_report(report, verbose=verbose)
     finally:  # The files are written even if `head` has closed the pipe.
-        _write(report, json_file, html_file)
+        save_report(report, request.outputs)
     click.get_current_context().exit(report.exit_code)
-
-
-def _write(report: Report, json_file: Path | None, html_file: Path | None) -> None:
-    if html_file is not None:
-        from onnxval.views.html import render
-
-        write_text(html_file, render(report))
-    if json_file is not None:
-        for comparison in report.comparisons:
-            comparison.picture = None
-        write_text(json_file, report.to_json())

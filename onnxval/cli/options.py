@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from onnxval.errors import InputError
+from onnxval.files import check_not_read, check_writable
+from onnxval.load.folders import file_of, with_neighbours
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
@@ -61,7 +62,7 @@ inspect_option = click.option(
     "--inspect",
     metavar="N|all",
     callback=lambda _, __, given: int(given) if given and given.isdecimal() else given and given.lower(),
-    help="How many samples to judge node by node, the worst first.  [default: all with a GPU, else 5]",
+    help="How many samples to judge node by node, the worst first; 0 for none.  [default: all with a GPU, else 5]",
 )
 json_option = click.option("--json", "json_file", type=OUTPUT_FILE, help="Write the report as JSON.")
 
@@ -101,8 +102,11 @@ result_options = _group(
 )
 
 
-def check_outputs(outputs: list[Path | None], inputs: list[str | None]) -> None:
-    """Refuse, before any work, to write over a file that is being read."""
-    for output in filter(None, outputs):
-        if any(output.resolve() == Path(given).resolve() for given in filter(None, inputs)):
-            raise InputError(f"{output} is one of the files to read: choose another name for the output")
+def check_outputs(outputs: list[Path | None], inputs: Iterable[str | Path | None]) -> None:
+    """Refuse, before any work, an output that is one of these files, or that cannot be written."""
+    written = list(filter(None, outputs))
+    files = (file_of(given) for given in filter(None, inputs))
+    check_not_read(
+        written, (each for file in files for each in (with_neighbours(file) if file.suffix == ".py" else [file]))
+    )
+    check_writable(written)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import click
 
 from onnxval.cli.options import check_outputs, json_option
 from onnxval.files import write_text
+from onnxval.load.folders import file_of
 
 
 @click.command()
@@ -43,7 +45,7 @@ def preprocess(json_file: Path | None, **options: Any) -> None:
 
     Exits with 0 if every value is within two 8-bit levels of the recipe, and with 1 if not.
     """
-    check_outputs([json_file], [options["subject"].rsplit(":", 1)[0], options["images"], options["model"]])
+    check_outputs([json_file], _files_read(options))
     from onnxval.preprocess import check_preprocessing
     from onnxval.views.preprocess import render_preprocess
 
@@ -52,3 +54,15 @@ def preprocess(json_file: Path | None, **options: Any) -> None:
     if json_file:
         write_text(json_file, report.to_json())
     click.get_current_context().exit(report.exit_code)
+
+
+def _files_read(options: dict[str, Any]) -> Iterator[Path | str | None]:
+    from onnxval.load.images import image_files
+    from onnxval.load.model import load_model
+    from onnxval.pipeline.files_read import model_files
+
+    yield from (options["subject"], options["detections"], options["model"])
+    yield from image_files(options["images"]) if options["images"] else ()
+    graph = options["subject"] if file_of(options["subject"]).suffix.lower() == ".onnx" else None
+    for model in filter(None, (graph, options["model"])):
+        yield from model_files(load_model(model))

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from onnxval.cli import options
-from onnxval.views.text import plain
+from onnxval.views.text import as_argument, plain
 
 
 @click.command(cls=options.SeveralValues)
@@ -24,9 +24,9 @@ def record(output: Path, **arguments: Any) -> None:
     from onnxval.pipeline.record import record as run
     from onnxval.views.progress import progress_bar
 
-    options.check_outputs([output], [arguments["inputs"], arguments["kernels"]])
     with progress_bar() as progress:
         count = run(output=output, **arguments, progress=progress)
     click.echo(plain(f"{output}: {count} sample{'s' * (count != 1)}, {output.stat().st_size / 1e6:,.1f} MB"))
-    command = ["onnxval", "compare", arguments["model"], "--providers", f"cpu,recorded:{output}"]
+    command = ["onnxval", "compare", as_argument(arguments["model"]), "--providers", f"cpu,recorded:{output}"]
+    command += [word for file in arguments["custom_op_libraries"] for word in ("--custom-op-library", file)]
     click.echo(plain(f"judge it with: {shlex.join(command)}"))

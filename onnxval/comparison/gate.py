@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxval.comparison.box_pairs import Pair, with_box_iou
 from onnxval.detections import Outcome, Reader
 from onnxval.load.model import Value
 from onnxval.numerics.difference import measure
+from onnxval.numerics.margins import figures
 from onnxval.numerics.slices import measure_by_slice
 from onnxval.report import Difference
 from onnxval.runtimes import Arrays
@@ -29,6 +31,10 @@ class Results:
     # The outputs that the detections are read from.
     detection_outputs: tuple[str, ...] = ()
     all_nan: bool = False
+    # With `min_cosine`, that of the least similar row.
+    cosine: float | None = None
+    # With `box_iou`, the detections that are the same object on both sides.
+    pairs: list[Pair] | None = None
 
     @property
     def identical(self) -> bool:
@@ -47,11 +53,11 @@ class Results:
         return part if any(each.tensor == part for each in self.differences) else part.rpartition(" (")[0]
 
     @property
-    def badness(self) -> tuple[bool, int, int, float, bool]:
-        """Orders samples. A lost detection is worse than any other change."""
+    def badness(self) -> tuple[bool, int, int, int, float, bool]:
+        """Orders samples. A lost detection is worse than any other change, and a moved one is the mildest."""
         report = self.outcome.report if self.outcome else None
-        lost, changes = (report.dropped, len(report.changes)) if report else (0, 0)
-        return self.changed, lost, changes, self.severity, not self.identical
+        lost, other, moved = (report.dropped, report.added + report.relabelled, report.moved) if report else (0, 0, 0)
+        return self.changed, lost, other, moved, self.severity, not self.identical
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class Gate:
     reader: Reader | None = None
     atol: Mapping[str, float] = field(default_factory=dict)
     rtol: Mapping[str, float] = field(default_factory=dict)
+    box_iou: float | None = None
+    min_cosine: float | None = None
 
     def compare(self, inputs: Arrays, reference: Arrays, candidate: Arrays) -> Results:
         """Both sides' outputs go by the reference's names."""
@@ -69,20 +77,36 @@ class Gate:
         lost = {
             name: Difference(name, 1, 1, mismatch="the twin lacks it") for name in reference if name not in candidate
         }
-        outcome, read = None, tuple[str, ...]()
+        cosines = {name: _lowest_cosine(*gated[name]) for name in self.embeddings(reference) if name in gated}
+        outcome, pairs, read = None, None, tuple[str, ...]()
         if self.reader is not None:
             outcome = self.reader.compare(inputs, reference, candidate)
-            read = tuple(self.reader.outputs or reference)
+            if self.box_iou is not None:
+                outcome, pairs = with_box_iou(outcome, self.reader, inputs, (reference, candidate), self.box_iou)
+            # A classifier and a map read one output, which stays under the gate.
+            read = tuple(self.reader.outputs or ([self.reader.output] if hasattr(self.reader, "output") else reference))
             gated = {name: pair for name, pair in gated.items() if name not in self.reader.outputs}
             gated |= outcome.aligned if any(each.differing for each in differences.values()) else {}
         measured = {name: measure_by_slice(name, *pair) for name, pair in gated.items() if name not in lost}
-        objections = {name: self._objection(name, each, *gated[name]) for name, each in measured.items()}
+        objections = {
+            name: self._objection(name, each, *gated[name], cosines.get(name)) for name, each in measured.items()
+        }
         failing = dict.fromkeys(lost, "the twin lacks it") | {name: text for name, text in objections.items() if text}
         severity = max((each.size for each in (measured | lost).values()), default=0.0)
+        cosine = min(cosines.values(), default=None)
         is_void = all_nan(reference) and all_nan(candidate)
-        return Results(list((differences | lost).values()), outcome, failing, severity, read, is_void)
+        return Results(list((differences | lost).values()), outcome, failing, severity, read, is_void, cosine, pairs)
 
-    def _objection(self, name: str, difference: Difference, expected: Value, actual: Value) -> str | None:
+    def embeddings(self, outputs: Arrays) -> list[str]:
+        """The outputs that `min_cosine` gates."""
+        if self.min_cosine is None:
+            return []
+        read = self.reader.outputs if self.reader else []
+        return [name for name, each in outputs.items() if name not in read and _is_float_array(each) and each.size > 1]
+
+    def _objection(
+        self, name: str, difference: Difference, expected: Value, actual: Value, cosine: float | None = None
+    ) -> str | None:
         """Why this is past its gate, if it is."""
         if not difference.differing or difference.mismatch:
             return difference.mismatch
@@ -99,8 +123,12 @@ class Gate:
         differ = f"{share} differ, relative L2 {difference.relative_l2:.2g}"
         if not _is_float_array(expected):
             return differ
+        if cosine is not None and self.min_cosine is not None and cosine < self.min_cosine:
+            return f"its least similar row has cosine {figures(cosine, self.min_cosine)[0]}"
         if atol is not None or rtol is not None:
             return _outside_tolerance(expected, actual, atol or 0.0, rtol or 0.0)
+        if cosine is not None:
+            return None
         if difference.relative_l2 <= GATE < difference.slice_error and difference.worst_slice:
             axis, index = difference.worst_slice
             return f"{differ}, but {difference.slice_error:.2g} at index {index} of axis {axis}"
@@ -111,6 +139,20 @@ def _outside_tolerance(expected: Value, actual: Value, atol: float, rtol: float)
     actual, expected = (np.asarray(value).astype(np.float64) for value in (actual, expected))
     outside = np.count_nonzero(~np.isclose(actual, expected, rtol=rtol, atol=atol, equal_nan=True))
     return f"{outside:,} of {actual.size:,} elements are outside atol={atol:g}, rtol={rtol:g}" if outside else None
+
+
+def _lowest_cosine(expected: Value, actual: Value) -> float:
+    """A row runs along the last axis that is longer than one. What cannot be compared has cosine 0."""
+    if not _is_float_array(actual) or actual.shape != expected.shape:
+        return 0.0
+    length = np.squeeze(expected).shape[-1]
+    first, second = (value.astype(np.float64).reshape(-1, length) for value in (expected, actual))
+    same = (first == second) | (np.isnan(first) & np.isnan(second))
+    # A mask's infinity, on both sides, says nothing of the row's direction.
+    first, second = (np.where(same & ~np.isfinite(rows), 0, rows) for rows in (first, second))
+    with np.errstate(all="ignore"):
+        cosines = (first * second).sum(axis=1) / (np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1))
+    return float(np.nan_to_num(cosines[~same.all(axis=1)]).min(initial=1))
 
 
 def _is_float_array(value: Value) -> bool:

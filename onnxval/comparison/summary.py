@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from onnxval.audit.findings import Audit, Unknown
+from onnxval.audit.findings import Audit, Unknown, Wrong
 from onnxval.audit.graph_index import GraphIndex
 from onnxval.comparison.gate import Results
+from onnxval.comparison.sample_result import Explanation, SampleResult
 from onnxval.comparison.wording import count, some
-from onnxval.report import Coverage, Failure, Flip, Samples
+from onnxval.load.samples import Sample
+from onnxval.report import Coverage, Divergence, Failure, Flip
 
 _MOST_NEAR_FLIPS = 10
+_MOST_DETAILED = 300
 
 
 @dataclass
 class Summary:
-    """Samples go by their index. Sets merge by union, and mappings keep the least value for each key."""
+    """Samples go by their index. Sets merge by union, and mappings keep one value for each key."""
 
     names: dict[int, str] = field(default_factory=dict)
     compared: set[int] = field(default_factory=set)
@@ -43,6 +45,16 @@ class Summary:
     doubts: dict[str, int] = field(default_factory=dict)
     failures: dict[tuple[int, str], Failure] = field(default_factory=dict)
     near_flips: dict[tuple[int, int], Flip] = field(default_factory=dict)
+    # The earliest wrong region, by its sample and place.
+    first_fault: dict[tuple[int, int], Divergence] = field(default_factory=dict)
+    results: dict[int, SampleResult] = field(default_factory=dict)
+    # Every changed sample with its worst change, and the worst samples with their other changes too.
+    explanations: dict[int, Explanation] = field(default_factory=dict)
+    detailed: dict[int, Explanation] = field(default_factory=dict)
+    class_names: dict[int, str] = field(default_factory=dict)
+    # By its name, why a sample could not be read; and each remark on one that could.
+    unreadable: dict[str, str] = field(default_factory=dict)
+    notes: dict[tuple[str, int], int] = field(default_factory=dict)
 
     def __iadd__(self, other: Summary) -> Summary:
         for each in fields(self):
@@ -50,24 +62,37 @@ class Summary:
             if isinstance(ours, set):
                 ours |= theirs
             else:
-                ours |= {key: _least(ours.get(key, value), value) for key, value in theirs.items()}
+                ours |= {key: _one_of(ours[key], value) if key in ours else value for key, value in theirs.items()}
         self.near_flips = dict(sorted(self.near_flips.items(), key=lambda item: item[0])[:_MOST_NEAR_FLIPS])
+        self.first_fault = dict(sorted(self.first_fault.items(), key=lambda item: item[0])[:1])
+        while len(self.detailed) > _MOST_DETAILED:
+            del self.detailed[min(self.detailed, key=lambda sample: (self.detailed[sample].badness, -sample))]
         return self
 
     def __add__(self, other: Summary) -> Summary:
-        merged = copy.deepcopy(self)
+        merged = Summary(**{each.name: getattr(self, each.name).copy() for each in fields(self)})
         merged += other
         return merged
 
     @classmethod
-    def of_results(cls, sample: int, results: Results, random_node: str | None) -> Summary:
+    def of_sample(cls, index: int, sample: Sample) -> Summary:
+        return cls({index: sample.name}, notes={(note, index): place for place, note in enumerate(sample.notes)})
+
+    @classmethod
+    def of_explanation(cls, sample: int, found: Explanation) -> Summary:
+        return cls(explanations={sample: replace(found, changes=found.changes[:1])}, detailed={sample: found})
+
+    @classmethod
+    def of_results(cls, sample: int, given: Sample, results: Results, random_node: str | None) -> Summary:
         """`random_node` is given if every change lies behind a random node."""
-        found = cls(
-            compared={sample}, differing=_only(sample, not results.identical), changed=_only(sample, results.changed)
-        )
+        found = cls.of_explanation(sample, Explanation.of(results)) if results.changed else cls()
+        found.compared, found.results = {sample}, {sample: SampleResult.of(given, results)}
+        found.differing, found.changed = _only(sample, not results.identical), _only(sample, results.changed)
         if results.outcome is not None:
             report = results.outcome.report
             found.detecting = _only(sample, report.reference or report.candidate)
+            named = (each for each in report.reference + report.candidate if each.name)
+            found.class_names = {each.label: each.name or "" for each in named if each.label is not None}
             # Decisions outside the graph need no tracing.
             are_close = all(change.decision is not None and change.decision.close for change in report.changes)
             found.flipped = _only(sample, results.changed and are_close and not results.failing)
@@ -95,10 +120,9 @@ class Summary:
             side = Summary(
                 nodes=set(counted if is_own_graph else ()),
                 unjudged={(is_own_graph, name): f"on {label}: {each.reason}" for name, each in unknown.items()},
-                faults={
-                    name: (sample, index.nodes[name].position if name in index.nodes else len(index.nodes))
-                    for wrong in audit.wrong
-                    for name in wrong.region.nodes
+                faults={name: (sample, place_in(index, name)) for wrong in audit.wrong for name in wrong.region.nodes},
+                first_fault={
+                    (sample, place_in(index, each.region.main)): divergence_of(each, label) for each in audit.wrong
                 },
                 doubts={
                     f"on {label}, {each.reason}": sample
@@ -135,21 +159,37 @@ class Summary:
         ranked = sorted(by_reason.items(), key=lambda item: -len(item[1]))
         return [f"{count(len(names), 'node')}{whose} ({some(names)}) {reason}" for (whose, reason), names in ranked]
 
-    def samples(self, shown: int | None) -> Samples:
-        changed, inspected, flipped = (
-            [self.names[i] for i in sorted(each)] for each in (self.changed, self.audited, self.flipped - self.drifted)
-        )
-        rate = len(changed) / max(len(self.compared), 1)
-        return Samples(
-            len(self.compared), changed, rate, inspected, None if shown is None else self.names[shown], flipped
-        )
+    def worst_first(self) -> list[int]:
+        """The changed samples."""
+        return sorted(self.changed, key=lambda sample: (self.results[sample].badness, -sample), reverse=True)
+
+    def sample_notes(self) -> list[str]:
+        """A remark that holds for only some of the samples names them."""
+        by_note = defaultdict(list)
+        for note, sample in sorted(self.notes, key=lambda key: (key[1], self.notes[key])):
+            by_note[note].append(self.names[sample])
+        return [note if len(names) == len(self.names) else f"{some(names)}: {note}" for note, names in by_note.items()]
+
+
+def place_in(index: GraphIndex, node: str) -> int:
+    return index.nodes[node].position if node in index.nodes else len(index.nodes)
+
+
+def divergence_of(wrong: Wrong, provider: str) -> Divergence:
+    region = wrong.region
+    found = Divergence(region.main, region.op_type, list(region.nodes), provider, wrong.cause)
+    found.confirmed, found.description, found.undefined = wrong.confirmed, wrong.description, wrong.undefined
+    return found
 
 
 def _only(sample: int, condition: object) -> set[int]:
     return {sample} if condition else set()
 
 
-def _least(ours: Any, theirs: Any) -> Any:
-    if isinstance(ours, Failure):
-        return min(ours, theirs, key=lambda failure: (failure.node is None, repr(failure)))
-    return ours if isinstance(ours, Flip) else min(ours, theirs)
+def _one_of(first: Any, second: Any) -> Any:
+    """The choice does not depend on which came first."""
+    if isinstance(first, Failure):
+        return min(first, second, key=lambda failure: (failure.node is None, repr(failure)))
+    if isinstance(first, SampleResult | Explanation):
+        return max(first, second, key=lambda each: (each.order, repr(each)))
+    return min(first, second, key=repr) if isinstance(first, Flip | Divergence) else min(first, second)

@@ -2,30 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from onnxval.audit.findings import Audit, Unknown, Wrong
 from onnxval.audit.side import are_alike
+from onnxval.comparison.acceptance import unexcused
 from onnxval.comparison.summary import Summary
-from onnxval.report import Verdict
+from onnxval.report import GateResult, Verdict
 from onnxval.runtimes.session import USER_KERNEL
 
 DISPUTED = "both sides depart from the oracle in the same way: they share a bug, or the oracle misreads this case"
 
 
-def verdict_of(summary: Summary) -> Verdict:
+def verdict(summary: Summary, gates: Sequence[GateResult] = ()) -> Verdict:
+    """A change that the gates let pass keeps its name, but no longer outranks a failure or a doubt."""
     if summary.faults:
         return "fault"
-    if summary.changed - summary.random and not summary.voids:
-        return "flip" if summary.flipped and not summary.drifted else "drift"
-    if summary.failures:
+    change: Verdict = "flip" if summary.flipped and not summary.drifted else "drift"
+    is_broken = not summary.random and any(not gate.holds and gate.value is not None for gate in gates)
+    has_changed = bool(summary.changed - summary.random)
+    if not summary.voids and (is_broken or (has_changed and not _let_pass(summary, gates))):
+        return change
+    if summary.failures or summary.unreadable:
         return "error"
-    if summary.voids or summary.doubts or not summary.compared:
+    if summary.voids or summary.doubts or not summary.compared or not all(gate.holds for gate in gates):
         return "inconclusive"
+    if has_changed:
+        return change
     return "precision" if summary.reduced else "rounding" if summary.differing else "identical"
 
 
-def why_inconclusive(summary: Summary) -> str:
+def is_accepted(summary: Summary, gates: Sequence[GateResult]) -> bool:
+    """Whether results changed, and yet the comparison passes."""
+    return verdict(summary, gates) in ("flip", "drift") and _let_pass(summary, gates)
+
+
+def _let_pass(summary: Summary, gates: Sequence[GateResult]) -> bool:
+    return all(gate.holds for gate in gates) and not unexcused(summary, gates)
+
+
+def why_inconclusive(summary: Summary, gates: Sequence[GateResult] = ()) -> str:
+    if not summary.voids and not summary.doubts:
+        return next(f"--{gate.name} cannot be checked: {gate.description}" for gate in gates if not gate.holds)
     reasons = summary.voids or summary.doubts
     reason = min(reasons, key=lambda each: (reasons[each], each))
     return reason if summary.voids or len(summary.names) == 1 else f"{reason} ({summary.names[reasons[reason]]})"

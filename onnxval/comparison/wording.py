@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from onnxval.audit.findings import Wrong
-from onnxval.comparison.gate import Results
-from onnxval.report import Failure
+from onnxval.report import Failure, Tally, Totals
+
+if TYPE_CHECKING:
+    from onnxval.audit.findings import Wrong
+    from onnxval.comparison.gate import Results
 
 _FAILURES = {
     "crash": "crashed",
@@ -18,7 +21,14 @@ _FAILURES = {
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def percent(share: float) -> str:
+    """With as many digits as keep it from reading as none or all."""
+    texts = (f"{100 * share:.{digits}f}" for digits in range(1, 9))
+    text = next((text for text in texts if 0 < float(text) < 100), f"{100 * share:.1f}")
+    return f"{text.removesuffix('.0')}%"
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
@@ -38,6 +48,33 @@ def of_faults(faults: list[Wrong]) -> str:
     return " and ".join(count(number, noun) for noun, number in counts.items() if number)
 
 
+def of_tally(tally: Tally) -> str:
+    kinds = {"dropped": tally.dropped, "added": tally.added, "relabelled": tally.relabelled, "moved": tally.moved}
+    return ", ".join(f"{number:,} {kind}" for kind, number in kinds.items() if number)
+
+
+def of_data_set(changed: int, total: int, totals: Totals | None, severity: float) -> str:
+    """`severity` is the largest error that the gate saw."""
+    is_detector = totals is not None and totals.unit == "detection"
+    if changed:
+        text = f"{changed:,} of {total:,} samples changed ({percent(changed / total)})"
+    else:
+        text = f"the results hold in all {total:,} samples"
+    if totals is not None and totals.unit == "top-1 class" and totals.reference:
+        share = percent(totals.kept / totals.reference)
+        return f"{text}; top-1 agrees in {totals.kept:,} of {totals.reference:,} ({share})"
+    if totals is not None and totals.changes:
+        return f"{text}: of {count(totals.reference, totals.unit)}, {of_tally(totals)}"
+    if totals is not None and is_detector:
+        return f"{text}{', but ' if changed and totals.matched else ': '}{_matches(totals.matched)}"
+    return f"{text}, {'by up to' if changed else 'within'} {severity:.1e} (relative)" if severity else text
+
+
+def _matches(number: int) -> str:
+    few = {0: "no detections on either side", 1: "the detection matches", 2: "both detections match"}
+    return few.get(number, f"all {number:,} detections match")
+
+
 def of_results(results: Results) -> str:
     return _of_change(results) if results.changed else _of_agreement(results)
 
@@ -47,17 +84,9 @@ def _of_change(results: Results) -> str:
         report = results.outcome.report
         if report.unit != "detection":
             changed = report.dropped + report.added + report.relabelled + report.moved
-            return (
-                f"{changed:,} {report.unit}{'' if changed == 1 else 'es' if report.unit.endswith('s') else 's'} changed"
-            )
-        kinds = {
-            "dropped": report.dropped,
-            "added": report.added,
-            "relabelled": report.relabelled,
-            "moved": report.moved,
-        }
-        changes = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items() if number)
-        return f"of {count(len(report.reference), 'detection')}, {changes}"
+            return f"{count(changed, report.unit)} changed"
+        tally = Tally(report.matched, report.dropped, report.added, report.relabelled, report.moved)
+        return f"of {count(len(report.reference), 'detection')}, {of_tally(tally)}"
     name, objection = next(iter(results.failing.items()))
     more = f", and {len(results.failing) - 1} more" if len(results.failing) > 1 else ""
     return f"{name} is past its gate: {objection}{more}"
@@ -66,12 +95,7 @@ def _of_change(results: Results) -> str:
 def _of_agreement(results: Results) -> str:
     report = results.outcome.report if results.outcome else None
     if report is not None and report.unit == "detection":
-        matched = {0: "no detections on either side", 1: "the detection matches", 2: "both detections match"}.get(
-            report.matched
-        )
-        return (matched or f"all {report.matched:,} detections match") + (
-            ", in another order" if report.reordered else ""
-        )
+        return _matches(report.matched) + ", in another order" * report.reordered
     if results.identical:
         return "the results are identical"
     return f"the results hold, within {results.severity:.1e} (relative)"

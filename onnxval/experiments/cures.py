@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from onnxval.audit.findings import Wrong
 from onnxval.audit.graph_index import index_of
 from onnxval.comparison.gate import Results
 from onnxval.comparison.nodes import NodeTable
+from onnxval.comparison.wording import some
 from onnxval.experiments.edits import audit_with, using
 from onnxval.experiments.minimise import minimise
 from onnxval.experiments.trial import Trial
@@ -15,30 +17,63 @@ from onnxval.ops import Trait, op_of
 from onnxval.report import Cure
 from onnxval.runtimes import Runtime
 
-# A runtime to try, and what it does.
-Remedy = tuple[Runtime | None, str]
+
+@dataclass(frozen=True)
+class Remedy:
+    """A runtime to try, if there is one, and what it does. Where it cures a sample, that shows `cause` at work."""
+
+    runtime: Runtime | None
+    action: str
+    cause: str | None = None
 
 
-def cure_fault(trial: Trial, table: NodeTable, role: int, wrongs: Sequence[Wrong], passes: list[str]) -> Cure | None:
+@dataclass(frozen=True)
+class Cured:
+    """With the remedy on the side in this `role`, the sample gave these `results`."""
+
+    remedy: Remedy
+    role: int
+    results: Results
+
+    def results_on(self, trial: Trial) -> Results | None:
+        assert self.remedy.runtime is not None
+        return trial.results_with(self.role, using(self.remedy.runtime))
+
+
+def cure_fault(trial: Trial, table: NodeTable, role: int, wrongs: Sequence[Wrong], passes: list[str]) -> Cured | None:
     """The results must hold, and none of the side's `wrongs` may be wrong still. `passes` are the first one's."""
     nodes = list(dict.fromkeys(name for wrong in wrongs for name in wrong.region.nodes))
-    for runtime, action in _remedies_for_fault(
-        trial.runs[role].runtime, wrongs[0], nodes, passes, _uses_tf32(table, role)
-    ):
-        if runtime is not None and (cure := _checked(trial, role, runtime, action)):
-            again = audit_with(trial.runs[role], using(runtime), nodes, trial.scope)
+    for remedy in _remedies_for_fault(trial.runs[role].runtime, wrongs[0], nodes, passes, _uses_tf32(table, role)):
+        if remedy.runtime is not None and (cured := _tried(trial, role, remedy)):
+            again = audit_with(trial.runs[role], using(remedy.runtime), nodes, trial.scope)
             if not again.wrong and again.failure is None:
-                return cure
+                return cured
     return None
 
 
-def cure_change(trial: Trial, table: NodeTable) -> Cure | None:
+def cure_change(trial: Trial, table: NodeTable) -> Cured | None:
     """For results that changed although no node is wrong."""
     for role in reversed(range(len(trial.runs))):
-        for runtime, action in _remedies_for_change(trial, role, _uses_tf32(table, role)):
-            if runtime is not None and (cure := _checked(trial, role, runtime, action)):
-                return cure
+        for remedy in _remedies_for_change(trial, role, _uses_tf32(table, role)):
+            if cured := _tried(trial, role, remedy):
+                return cured
     return None
+
+
+def describe_cure(cured: Cured, trial: Trial, holds: Mapping[str, bool], changed: int) -> Cure:
+    """`holds` says, for those of the `changed` samples that it was run on, whether their results came back."""
+    runtime, uncured = cured.remedy.runtime, [name for name, is_back in holds.items() if not is_back]
+    assert runtime is not None
+    if changed == len(holds) <= 1 and not uncured:
+        effect = _recovered(cured.results)
+    elif len(holds) == changed and not uncured:
+        effect = f"all {changed:,} changed samples then match"
+    else:
+        effect = f"{len(holds) - len(uncured):,} of the {changed:,} changed samples then match"
+        effect += f", but not {some(uncured)}" if uncured else ""
+        effect += f"; {changed - len(holds):,} could not be run again" if len(holds) < changed else ""
+    code = runtime.session_code(trial.runs[cured.role].model.name)
+    return Cure(str(runtime), f"{cured.remedy.action}; {effect}", code, len(holds), uncured)
 
 
 def _uses_tf32(table: NodeTable, role: int) -> bool:
@@ -49,21 +84,21 @@ def _remedies_for_fault(
     runtime: Runtime, first: Wrong, nodes: list[str], passes: list[str], tf32: bool
 ) -> Iterator[Remedy]:
     if first.diagnosis is not None:
-        yield from ((each.runtime, each.action) for each in runtime.workarounds() if each.diagnosis)
+        yield from (Remedy(each.runtime, each.action) for each in runtime.workarounds() if each.diagnosis)
     if first.cause == "optimizer":
-        yield (runtime.without_passes(passes) if passes else None), _disables(passes)
-        yield runtime.unoptimized(), "turns the optimizers off"
+        yield Remedy(runtime.without_passes(passes) if passes else None, _disables(passes))
+        yield Remedy(runtime.unoptimized(), "turns the optimizers off")
     elif first.cause != "model" and (moved := runtime.with_nodes_on_cpu(nodes)) is not None:
         action = f"runs {'that node' if len(nodes) == 1 else f'those {len(nodes)} nodes'} on ORT CPU"
-        yield moved, action
-        yield (moved.in_full_precision() if tf32 else None), f"{action} and turns TF32 off"
+        yield Remedy(moved, action)
+        yield Remedy(moved.in_full_precision() if tf32 else None, f"{action} and turns TF32 off")
 
 
 def _remedies_for_change(trial: Trial, role: int, tf32: bool) -> Iterator[Remedy]:
     run = trial.runs[role]
-    yield (run.runtime.in_full_precision() if tf32 else None), "turns TF32 off"
+    yield Remedy(run.runtime.in_full_precision() if tf32 else None, "turns TF32 off", "TF32")
     if any(op_of(each.node).has(Trait.DEQUANTIZES) for each in index_of(run.model).nodes.values()):
-        yield from ((each.runtime, each.action) for each in run.runtime.workarounds() if not each.diagnosis)
+        yield from (Remedy(each.runtime, each.action) for each in run.runtime.workarounds() if not each.diagnosis)
     # Between different runtimes, a change of passes that happened to help would be luck.
     is_alike = not trial.pairing.twins and trial.reference.runtime.name == trial.candidate.runtime.name
     if is_alike and run.runtime.unoptimized() is not None:
@@ -73,15 +108,15 @@ def _remedies_for_change(trial: Trial, role: int, tf32: bool) -> Iterator[Remedy
             return results is not None and not results.changed
 
         if passes := minimise(run.provider.passes(), cures):
-            yield run.runtime.without_passes(passes), _disables(passes)
+            yield Remedy(run.runtime.without_passes(passes), _disables(passes), " + ".join(passes))
 
 
-def _checked(trial: Trial, role: int, runtime: Runtime, action: str) -> Cure | None:
-    trial.announce(f"trying {runtime}")
-    results = trial.results_with(role, using(runtime))
-    if results is None or results.changed:
+def _tried(trial: Trial, role: int, remedy: Remedy) -> Cured | None:
+    if remedy.runtime is None:
         return None
-    return Cure(str(runtime), f"{action}; {_recovered(results)}", runtime.session_code(trial.runs[role].model.name))
+    trial.announce(f"trying {remedy.runtime}")
+    results = trial.results_with(role, using(remedy.runtime))
+    return None if results is None or results.changed else Cured(remedy, role, results)
 
 
 def _disables(passes: list[str]) -> str:

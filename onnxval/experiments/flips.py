@@ -31,10 +31,11 @@ class Decider:
 class FlipSearch:
     """`trace` is realigned: past a flipped choice of rows, its gaps and flips are row for row.
 
-    `retrace` traces a trial in the way that gave the first trace. Without `experiment`, nothing is forced.
+    `retrace` traces a trial in the way that gave the first trace. Without `experiment`, nothing is forced. Unless the
+    trace is `in_full`, no run is spent on what cannot change the deciding node.
     """
 
-    def __init__(self, trial: Trial, trace: Trace, retrace: Callable[[Trial], Trace], experiment: bool):
+    def __init__(self, trial: Trial, trace: Trace, retrace: Callable[[Trial], Trace], experiment: bool, in_full: bool):
         self._trial, self._retrace = trial, retrace
         self._index = index_of(trial.candidate.model)
         self._experiment = experiment and trial.candidate.runtime.can_rerun
@@ -46,7 +47,8 @@ class FlipSearch:
         self._steps = list(decisions.steps)
         # The nodes whose choice of rows can be forced, in the graph's order.
         self._rows = [name for name in decisions.rows if name in flipped | later] if self._experiment else []
-        aligned = self._forced_trace(self._rows) if self._rows and later else None
+        needs_aligning = bool(later) if in_full else not later.isdisjoint(decisions.rows)
+        aligned = self._forced_trace(self._rows) if self._rows and needs_aligning else None
         self.trace = _realigned(trace, aligned, {name for name in self._index.nodes if self._top(name) in later})
 
     def _top(self, name: str) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +36,27 @@ def refuse_lfs_pointer(file: BufferedReader, label: str) -> None:
     """A checkout without Git LFS, which is CI's default, holds a few lines of text in place of each large file."""
     if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
         raise InputError(f"{label} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
+def file_of(spec: str | os.PathLike[str], separator: str = ":") -> Path:
+    """The file in `FILE.py:FUNCTION` or `FILE.json#RUNNER`. Its own path may hold the separator too."""
+    return Path(spec if os.path.exists(spec) else os.fspath(spec).rpartition(separator)[0] or spec)
+
+
+def with_neighbours(file: Path) -> list[Path]:
+    """A user's Python file, and those beside it that it imports."""
+    files = [file]
+    for source in files:
+        try:
+            nodes = ast.walk(ast.parse(source.read_bytes()))
+        except (OSError, SyntaxError, ValueError):
+            continue  # Running it will say what is wrong.
+        for node in nodes:
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            modules += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            neighbours = (file.parent / f"{module.replace('.', '/')}.py" for module in modules)
+            files += [path for path in neighbours if path.is_file() and path not in files]
+    return files
 
 
 def read_whole(path: Path) -> bytes:

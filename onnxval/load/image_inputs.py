@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnxval.errors import InputError
 from onnxval.load.fit import Shape, family, quoted, shape_text
-from onnxval.load.images import apply_recipe, image_axes, read_image
+from onnxval.load.images import Placement, apply_recipe, image_axes, read_image
 from onnxval.load.limits import check_size
 from onnxval.load.model import Model, TensorSpec, Value
 from onnxval.load.random_inputs import companion
@@ -41,7 +42,9 @@ class ImageInputs:
             self.notes.append(f"filled {quoted(others)} to suit the image")
 
     def read(self, path: Path) -> dict[str, Value]:
-        image = read_image(path)
+        return self.prepare(read_image(path))[0]
+
+    def prepare(self, image: NDArray[np.uint8]) -> tuple[dict[str, Value], Placement]:
         height, width = self._size(image.shape[0], image.shape[1])
         channel_axis, height_axis, width_axis = self._axes
         chosen = {channel_axis: 3, height_axis: height, width_axis: width}
@@ -53,7 +56,8 @@ class ImageInputs:
         array = np.empty(shape, self._dtype)
         # A fixed batch is filled with copies.
         np.moveaxis(array, self._axes, (-3, -2, -1))[...] = np.rint(planes) if family(self._dtype) == "int" else planes
-        return {self._name: array, **self._companions(shape, (height, width))}
+        arrays = {self._name: array, **self._companions(shape, (height, width))}
+        return arrays, Placement.of(image, self.recipe, height, width)
 
     def _suited(self, recipe: Recipe) -> Recipe:
         sides = [self._shape[axis] for axis in self._axes[1:]]

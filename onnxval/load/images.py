@@ -6,13 +6,15 @@ import base64
 import io
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from onnxval.errors import InputError
 from onnxval.load.folders import files_in, opened
@@ -23,6 +25,36 @@ from onnxval.load.recipe import Recipe
 IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _SMALLEST_PICTURE = 8
+# The EXIF orientations that lay an image on its side.
+_SIDEWAYS = (5, 6, 7, 8)
+# The brightest 8-bit level that 12 bits reach in a 16-bit file.
+_TWELVE_BITS = 16
+NEARLY_BLACK = "this 16-bit image uses at most 12 bits, so it loads nearly black: scale it to the full range"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an image of `size` (width, height) lies in a model's input."""
+
+    size: tuple[int, int]
+    left: int
+    top: int
+    width: int
+    height: int
+
+    @classmethod
+    def of(cls, image: NDArray[Any], recipe: Recipe, height: int, width: int) -> Placement:
+        size = image.shape[1], image.shape[0]
+        if recipe.resize != "letterbox":
+            return cls(size, 0, 0, width, height)
+        ratio = min(height / size[1], width / size[0])
+        columns, rows = (max(1, round(side * ratio)) for side in size)
+        return cls(size, (width - columns) // 2, (height - rows) // 2, columns, rows)
+
+    def in_image(self, boxes: NDArray[Any]) -> NDArray[np.float64]:
+        """Boxes [N, 4] in the input's pixels, brought back to the image's."""
+        factors = np.tile([self.size[0] / self.width, self.size[1] / self.height], 2)
+        return np.asarray((boxes - np.tile([self.left, self.top], 2)) * factors, np.float64)
 
 
 def image_files(path: str | os.PathLike[str]) -> list[Path]:
@@ -35,8 +67,29 @@ def image_files(path: str | os.PathLike[str]) -> list[Path]:
     raise InputError(f"{source} holds no images ({', '.join(IMAGE_SUFFIXES)})")
 
 
-def read_image(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
+def read_image(path: str | os.PathLike[str], notes: list[str] | None = None) -> NDArray[np.uint8]:
     """Height × width × RGB, turned upright. Transparency is dropped, as OpenCV and torchvision drop it."""
+    with _opened_image(path) as image:
+        # Pillow narrows 16-bit colour as it decodes, so only the file's own layout tells.
+        is_deep = image.mode.startswith("I") or any(";16" in str(tile[3]) for tile in image.tile)
+        pixels = _as_rgb(ImageOps.exif_transpose(image) or image, path)
+    if notes is not None and is_deep and pixels.max() <= _TWELVE_BITS:
+        notes.append(NEARLY_BLACK)
+    return pixels
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The width and height of what `read_image` gives."""
+    with _opened_image(path) as image:
+        # A PNG without EXIF data would be decoded in search of it.
+        has_exif = image.format != "PNG" or "exif" in image.info
+        is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+        # Pillow has already turned a TIFF's size.
+        return (image.height, image.width) if is_sideways and image.format != "TIFF" else image.size
+
+
+@contextmanager
+def _opened_image(path: str | os.PathLike[str]) -> Iterator[ImageFile.ImageFile]:
     too_large = f"{path} is over the limit of {MAX_IMAGE_PIXELS // 10**6} megapixels: scale it down"
     formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
     # Given a path instead of a file, Pillow maps a raw TIFF into memory, and scrambles one that is rotated.
@@ -45,7 +98,7 @@ def read_image(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
             with Image.open(file, formats=formats) as image:
                 if image.width * image.height > MAX_IMAGE_PIXELS:
                     raise InputError(too_large)
-                return _as_rgb(ImageOps.exif_transpose(image) or image, path)
+                yield image
         except Image.DecompressionBombError as error:
             raise InputError(too_large) from error
         except (OSError, ValueError, SyntaxError) as error:
@@ -66,15 +119,9 @@ def apply_recipe(image: NDArray[np.uint8], recipe: Recipe, height: int, width: i
     """Channels × height × width. The resize is OpenCV's bilinear one; a letterbox is centred."""
     import cv2
 
-    pixels: NDArray[Any]
-    if recipe.resize == "letterbox":
-        ratio = min(height / image.shape[0], width / image.shape[1])
-        rows, columns = (max(1, round(side * ratio)) for side in image.shape[:2])
-        top, left = (height - rows) // 2, (width - columns) // 2
-        pixels = np.full((height, width, 3), recipe.pad, np.uint8)
-        pixels[top : top + rows, left : left + columns] = cv2.resize(image, (columns, rows))
-    else:
-        pixels = cv2.resize(image, (width, height))
+    at = Placement.of(image, recipe, height, width)
+    pixels = np.full((height, width, 3), recipe.pad, np.uint8)
+    pixels[at.top : at.top + at.height, at.left : at.left + at.width] = cv2.resize(image, (at.width, at.height))
     planes = pixels.transpose(2, 0, 1)[:: -1 if recipe.channels == "bgr" else 1].astype(np.float32, order="C")
     planes *= np.float32(recipe.scale)
     planes -= _per_channel(recipe.mean)
@@ -102,6 +149,25 @@ def image_axes(shape: Sequence[int | str | None] | None) -> tuple[int, int, int]
 
 def picture(arrays: Mapping[str, Value], recipe: Recipe | None = None) -> str | None:
     """The first image of the largest image-like input, as a base64 PNG of the same size."""
+    image = _as_image(arrays, recipe)
+    return None if image is None else _encoded(image, "PNG")
+
+
+def thumbnail(arrays: Mapping[str, Value], recipe: Recipe | None, longest_side: int) -> str | None:
+    """As `picture`, but a small JPEG."""
+    if (image := _as_image(arrays, recipe)) is None:
+        return None
+    image.thumbnail((longest_side, longest_side))
+    return _encoded(image, "JPEG")
+
+
+def _encoded(image: Image.Image, file_format: str) -> str:
+    content = io.BytesIO()
+    image.save(content, file_format)
+    return base64.b64encode(content.getvalue()).decode()
+
+
+def _as_image(arrays: Mapping[str, Value], recipe: Recipe | None) -> Image.Image | None:
     images = [planes for value in arrays.values() if (planes := _first_image(value)) is not None]
     if not images:
         return None
@@ -115,9 +181,7 @@ def picture(arrays: Mapping[str, Value], recipe: Recipe | None = None) -> str | 
             pixels = (pixels * _per_channel(recipe.std) + _per_channel(recipe.mean)) / np.float32(recipe.scale)
     if recipe is not None and recipe.channels == "bgr":
         pixels = pixels[::-1]
-    png = io.BytesIO()
-    Image.fromarray(np.rint(pixels).clip(0, 255).astype(np.uint8).transpose(1, 2, 0)).save(png, "PNG")
-    return base64.b64encode(png.getvalue()).decode()
+    return Image.fromarray(np.rint(pixels).clip(0, 255).astype(np.uint8).transpose(1, 2, 0))
 
 
 def _first_image(value: Value) -> NDArray[Any] | None:

@@ -11,7 +11,7 @@ from onnxval.audit.findings import Audit
 from onnxval.audit.graph_index import GraphIndex, index_of
 from onnxval.comparison.gate import Results
 from onnxval.comparison.summary import Summary
-from onnxval.comparison.verdict import verdict_of, without_disputes
+from onnxval.comparison.verdict import verdict, without_disputes
 from onnxval.experiments.trial import Trial
 from onnxval.load.samples import Sample
 from onnxval.report import Failure, Verdict
@@ -41,9 +41,9 @@ class Case:
 
     @functools.cached_property
     def summary(self) -> Summary:
-        found = Summary(names={self.index: self.sample.name})
+        found = Summary.of_sample(self.index, self.sample)
         if self.results is not None:
-            found += Summary.of_results(self.index, self.results, self._random_node(self.results))
+            found += Summary.of_results(self.index, self.sample, self.results, self._random_node(self.results))
         if self.audits is not None:
             labels = self.trial.reference.side.label, self.trial.candidate.side.label
             found += Summary.of_audits(self.index, self.audits, self.indexes, labels)
@@ -57,9 +57,9 @@ class Case:
         nodes = [self.indexes[-1].random_node_behind(name) for name in outputs]
         return nodes[0] if nodes and all(nodes) and len(outputs) == len(set(results.changed_outputs)) else None
 
-    @property
-    def rank(self) -> tuple[Any, ...]:
-        """The most telling sample ranks highest. Of those with a fault, that is the first."""
-        verdict = verdict_of(self.summary)
-        badness = self.results.badness if self.results and verdict != "fault" else ()
-        return get_args(Verdict).index("drift" if verdict == "flip" else verdict), badness, -self.index
+
+def rank_of(index: int, summary: Summary) -> tuple[Any, ...]:
+    """From one sample's summary. The most telling sample ranks highest; of those with a fault, that is the first."""
+    found = verdict(summary)
+    badness = summary.results[index].badness if summary.results and found != "fault" else ()
+    return get_args(Verdict).index("drift" if found == "flip" else found), badness, -index

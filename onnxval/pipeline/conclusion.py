@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import get_args
+from collections.abc import Callable
 
 from onnxval.audit.findings import Wrong
-from onnxval.comparison import wording
-from onnxval.comparison.summary import Summary
-from onnxval.comparison.verdict import verdict_of, why_inconclusive
+from onnxval.comparison import totals, wording
+from onnxval.comparison.summary import Summary, divergence_of, place_in
+from onnxval.comparison.verdict import verdict, why_inconclusive
 from onnxval.experiments.causes import Cause
-from onnxval.experiments.cures import cure_change, cure_fault
+from onnxval.experiments.cures import Cured, cure_change, cure_fault, describe_cure
 from onnxval.experiments.faults import audit_and_narrow, guilty_passes, varies_between_runs, with_full_precision
 from onnxval.experiments.trial import Trial
 from onnxval.load.samples import Sample
@@ -23,50 +22,65 @@ from onnxval.report import Comparison, Divergence, HeatMap, Verdict
 
 _MOST_CONTRIBUTORS = 10
 _MOST_SOURCES = 3
-# A twin's changes are the same in every sample, but their effect may show in only some.
-_TWIN_SAMPLES = 5
 
 
-def choose_shown(summary: Summary, cases: Sequence[Case], explain: bool) -> Examination:
-    """Examine the cases that could change the verdict, add them to the summary, and return the worst."""
-    examined: list[Examination] = []
-    for case in sorted(cases, key=lambda case: case.rank, reverse=True):
-        is_open = case.index in summary.changed - summary.flipped and not summary.drifted
-        in_full = not examined or (case.trial.pairing.twins and len(examined) < _TWIN_SAMPLES)
-        if not examined or (not summary.faults and (is_open or in_full)):
-            examined.append(examine(case, explain, in_full))
-            summary += examined[-1].summary
+def conclude(
+    summary: Summary,
+    explained: Examination,
+    explain: bool,
+    shown: Examination | None = None,
+    case_of: Callable[[int], Case | None] = lambda sample: None,
+) -> Comparison:
+    """Run the experiments on the sample `explained`, and write the comparison, as yet without the user's gates.
 
-    def severity(each: Examination) -> tuple[int, bool]:
-        verdict = verdict_of(each.summary)
-        return get_args(Verdict).index("drift" if verdict == "flip" else verdict), verdict == "drift"
-
-    return max(examined, key=severity)
-
-
-def conclude(summary: Summary, shown: Examination, explain: bool) -> Comparison:
-    """Run the experiments on the sample shown, and write the comparison."""
-    is_tf32_right = False
-    if explain and shown.case.audits is not None and shown.case.results is not None:
-        shown, is_tf32_right = _without_tf32(shown)
-    summary += shown.summary
-    case, verdict = shown.case, verdict_of(summary)
-    comparison = Comparison(
-        case.trial.reference.side.label, case.trial.candidate.side.label, verdict, failure=summary.failure
-    )
-    if verdict == "fault":
-        _explain_fault(comparison, shown, explain and case.results is not None)
-    elif case.results is not None and verdict not in ("error", "inconclusive"):
-        cause = _cause(verdict, shown, is_tf32_right, explain)
-        comparison.first_divergent, comparison.origin = cause.divergence, cause.origin
+    `shown` is the worst sample, if that is another. `case_of` gives the other changed ones, to check a cure on.
+    """
+    is_tf32_right, cured = False, None
+    if explain and explained.case.audits is not None and explained.case.results is not None:
+        explained, is_tf32_right = _without_tf32(explained)
+    summary += explained.summary
+    case, found = explained.case, verdict(summary)
+    shown = explained if shown is None or found == "fault" else shown
+    comparison = Comparison(case.trial.reference.side.label, case.trial.candidate.side.label, found)
+    if found == "fault" and _wrongs(explained):
+        cured = _explain_fault(comparison, explained, explain and case.results is not None)
+    elif found == "fault":
+        ((sample, _), first), *_ = summary.first_fault.items()
+        comparison.first_divergent = dataclasses.replace(first, sample=summary.names[sample])
+        comparison.notes.append("the fault did not show when its sample was run again here, so no experiment was made")
+    elif found in ("flip", "drift") and not (case.results and case.results.changed):
+        comparison.notes.append("the change did not show when its sample was run again here, so it is unexplained")
+    elif case.results is not None and found not in ("error", "inconclusive") and (summary.audited or found == "flip"):
+        cause = _cause(found, explained, is_tf32_right, explain)
+        comparison.first_divergent, comparison.origin = cause.divergence, cause.origin if summary.audited else None
         if explain and case.results.changed and case.audits is not None:
-            comparison.cure = cure_change(case.trial, shown.table)
-    if comparison.first_divergent is not None:
+            cured = cure_change(case.trial, explained.table)
+    if comparison.first_divergent is not None and comparison.first_divergent.sample is None:
         comparison.first_divergent.sample = case.sample.name
-    comparison.summary = _headline(comparison, summary, shown)
+    origins = {} if cured is None else _check_cure(comparison, cured, summary, case, case_of)
+    comparison.failure = summary.failure
     _add_sample(comparison, shown)
-    _add_summary(comparison, summary, shown)
+    _add_summary(comparison, summary, shown, origins)
+    comparison.summary = _headline(comparison, summary, shown)
     return comparison
+
+
+def _check_cure(
+    comparison: Comparison, cured: Cured, summary: Summary, first: Case, case_of: Callable[[int], Case | None]
+) -> dict[int, str]:
+    """Run it on every changed sample. Returns, for those that it brings back, what that shows to have been at work."""
+    holds = dict.fromkeys(summary.changed & {first.index}, True)
+    for sample in sorted(summary.changed - {first.index}):
+        first.trial.announce(
+            f"trying {cured.remedy.runtime} on changed sample {len(holds) + 1:,} of {len(summary.changed):,}"
+        )
+        case = case_of(sample)
+        if case is not None and case.results is not None and case.results.changed:
+            results = cured.results_on(case.trial)
+            holds[sample] = results is not None and not results.changed
+    by_name = {summary.names[sample]: holds[sample] for sample in sorted(holds)}
+    comparison.cure = describe_cure(cured, first.trial, by_name, len(summary.changed))
+    return {sample: cured.remedy.cause for sample in holds if holds[sample] and cured.remedy.cause}
 
 
 def _without_tf32(shown: Examination) -> tuple[Examination, bool]:
@@ -80,44 +94,37 @@ def _without_tf32(shown: Examination) -> tuple[Examination, bool]:
 
 def _wrongs(shown: Examination) -> list[tuple[int, Wrong]]:
     """Each with the role of its side, in the graph's order."""
-
-    def position(found: tuple[int, Wrong]) -> int:
-        nodes = shown.case.indexes[found[0]].nodes
-        return nodes[found[1].region.main].position if found[1].region.main in nodes else len(nodes)
-
-    return sorted(
-        ((role, wrong) for role in (CANDIDATE, REFERENCE) for wrong in shown.table.audits[role].wrong), key=position
-    )
+    found = ((role, wrong) for role in (CANDIDATE, REFERENCE) for wrong in shown.table.audits[role].wrong)
+    return sorted(found, key=lambda each: place_in(shown.case.indexes[each[0]], each[1].region.main))
 
 
-def _explain_fault(comparison: Comparison, shown: Examination, explain: bool) -> None:
+def _explain_fault(comparison: Comparison, shown: Examination, explain: bool) -> Cured | None:
     trial, (role, first) = shown.case.trial, _wrongs(shown)[0]
-    run, region = trial.runs[role], first.region
-    found = Divergence(region.main, region.op_type, list(region.nodes), run.side.label, first.cause)
-    found.confirmed, found.description, found.undefined = first.confirmed, first.description, first.undefined
-    comparison.first_divergent = found
+    run = trial.runs[role]
+    comparison.first_divergent = found = divergence_of(first, run.side.label)
     comparison.notes += filter(None, [first.undefined, first.diagnosis])
     if not explain or not run.runtime.can_rerun:
-        return
+        return None
     if first.cause == "optimizer":
         trial.announce("finding the optimizer passes at fault")
         found.optimizers = guilty_passes(run, first, trial.scope)
     # A fault that only another configuration showed would seem to vary here.
-    elif first.cause == "kernel" and first.own and first.own.provider == run.side.label and len(region.nodes) == 1:
+    elif (
+        first.cause == "kernel" and first.own and first.own.provider == run.side.label and len(first.region.nodes) == 1
+    ):
         trial.announce(f"running {run.side.label} again")
         found.cause = "nondeterminism" if varies_between_runs(run, first, trial.scope) else first.cause
-    comparison.cure = cure_fault(
-        trial, shown.table, role, [each for side, each in _wrongs(shown) if side == role], found.optimizers
-    )
+    wrongs = [each for side, each in _wrongs(shown) if side == role]
+    return cure_fault(trial, shown.table, role, wrongs, found.optimizers)
 
 
-def _cause(verdict: Verdict, shown: Examination, is_tf32_right: bool, explain: bool) -> Cause:
+def _cause(kind: Verdict, shown: Examination, is_tf32_right: bool, explain: bool) -> Cause:
     results, index, trial = shown.case.results, shown.table.index, shown.case.trial
     assert results is not None
     if not results.changed:
         return shown.cause_search(set(index.nodes), is_tf32_right).of_agreement()
     upstream = index.feeding(trial.own_outputs(results.changed_outputs))
-    if verdict == "drift":
+    if kind == "drift":
         return shown.cause_search(upstream, is_tf32_right, explain).of_drift(results)
     nodes = index.nodes
     deciders = filter(None, shown.deciders)
@@ -131,11 +138,13 @@ def _cause(verdict: Verdict, shown: Examination, is_tf32_right: bool, explain: b
 
 def _headline(comparison: Comparison, summary: Summary, shown: Examination) -> str:
     results, failure = shown.case.results, comparison.failure
+    effect = "a later one failed" if results is None else wording.of_results(results)
+    if results is not None and len(summary.compared) > 1:
+        severity = max(each.severity for each in summary.results.values())
+        effect = wording.of_data_set(len(summary.changed), len(summary.compared), comparison.totals, severity)
     if comparison.verdict == "fault":
-        effect = "a later one failed" if results is None else wording.of_results(results)
-        return (
-            f"{wording.of_faults([wrong for _, wrong in _wrongs(shown)])}{', and' if results is None else ';'} {effect}"
-        )
+        wrongs = wording.of_faults([wrong for _, wrong in _wrongs(shown)]) or "a wrong node"
+        return f"{wrongs}{', and' if results is None else ';'} {effect}"
     if comparison.verdict == "inconclusive":
         return why_inconclusive(summary)
     if results is None:
@@ -143,11 +152,10 @@ def _headline(comparison: Comparison, summary: Summary, shown: Examination) -> s
         return wording.of_failure(failure)
     if comparison.verdict == "error":
         return "the results hold, but the nodes could not all be inspected"
-    return (
-        "the same bits in the results and in every compared tensor"
-        if comparison.verdict == "identical"
-        else wording.of_results(results)
-    )
+    if comparison.verdict == "identical":
+        where = f"of all {len(summary.compared):,} samples " * (len(summary.compared) > 1)
+        return f"the same bits in the results {where}{'and in every compared tensor' * bool(summary.audited)}".strip()
+    return effect
 
 
 def _add_sample(comparison: Comparison, shown: Examination) -> None:
@@ -189,8 +197,11 @@ def _heat_map(shown: Examination) -> HeatMap | None:
     return heat_map(name, trial.reference.outputs[name], actual[name])
 
 
-def _add_summary(comparison: Comparison, summary: Summary, shown: Examination) -> None:
-    comparison.faults, comparison.samples = summary.wrong_nodes, summary.samples(shown.case.index)
+def _add_summary(comparison: Comparison, summary: Summary, shown: Examination, origins: dict[int, str]) -> None:
+    comparison.faults, comparison.samples = summary.wrong_nodes, totals.samples_of(summary, shown.case.index)
+    comparison.totals, comparison.margins = totals.totals_of(summary), totals.margin_bins(summary)
+    comparison.changed_samples = totals.changed_samples(summary, origins)
+    comparison.causes = totals.cause_groups(comparison.changed_samples)
     comparison.coverage, comparison.not_inspected = summary.coverage(frozenset(shown.trace.same)), summary.not_judged()
     comparison.doubts = sorted(summary.voids | summary.doubts)
     if not summary.audited:
@@ -202,10 +213,6 @@ def _add_summary(comparison: Comparison, summary: Summary, shown: Examination) -
     ]
     if comparison.detections is not None and comparison.detections.unit == "detection" and not summary.detecting:
         comparison.notes.append("no sample had any detection, so matching boxes says nothing: use inputs with objects")
-    if comparison.verdict == "flip" and (untraced := summary.changed - summary.flipped):
-        comparison.notes.append(
-            f"{wording.count(len(untraced), 'changed sample')} not traced to a decision: raise --inspect"
-        )
     comparison.notes = list(dict.fromkeys(comparison.notes))
 
 
@@ -213,5 +220,4 @@ def compare_trial(trial: Trial, explain: bool) -> Comparison:
     """The whole comparison of a single sample that has been run on both sides."""
     audits = (audit_and_narrow(run, trial.scope, explain) for run in trial.runs)
     case = Case(0, Sample("sample", dict(trial.reference.inputs)), trial, trial.results()).with_audits(*audits)
-    summary = case.summary + Summary()
-    return conclude(summary, choose_shown(summary, [case], explain), explain)
+    return conclude(case.summary + Summary(), examine(case, explain), explain)

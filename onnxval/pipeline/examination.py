@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from onnxval.audit.findings import Audit, Finding, Right, Wrong
 from onnxval.comparison.gate import Results
 from onnxval.comparison.nodes import NodeTable
+from onnxval.comparison.sample_result import Explanation
 from onnxval.comparison.summary import Summary
 from onnxval.experiments.causes import CauseSearch
 from onnxval.experiments.flips import Decider, FlipSearch
@@ -50,6 +51,8 @@ class Examination:
         index, found = self.case.index, self.case.summary + Summary()
         if self.case.results is not None and self.case.results.changed:
             (found.flipped if self.is_flip else found.drifted).add(index)
+            decisions = [each.flip if each else None for each in self.deciders]
+            found += Summary.of_explanation(index, Explanation.of(self.case.results, 1 + self.is_full, decisions))
         if any(gap.differing for gap in self.trace.gaps.values()):
             found.differing.add(index)
         if self.is_full and found.differing and self.table.reduced:
@@ -57,8 +60,8 @@ class Examination:
         return found + Summary.of_failure(index, self.trace.failure) if self.trace.failure else found
 
 
-def examine(case: Case, explain: bool, in_full: bool = True) -> Examination:
-    """Not `in_full`, only the choices of rows are looked at, as long as close calls among them account for all."""
+def examine(case: Case, explain: bool, in_full: bool = True, traces: bool = True) -> Examination:
+    """Not `in_full`, only the choices of rows are looked at. Without `traces`, only the results are."""
     if case.results is None:
         return Examination(case, Trace(Decisions(0)), [], in_full)
     trial, audits = case.trial, _audits(case)
@@ -73,7 +76,7 @@ def examine(case: Case, explain: bool, in_full: bool = True) -> Examination:
     }
 
     def trace_of(trial: Trial) -> Trace:
-        if case.audits is None or any(audit.failure for audit in audits):
+        if not traces or any(audit.failure for audit in audits):
             return Trace(Decisions(0))
         budget = trial.scope.budget
         return trace_runs(
@@ -82,13 +85,13 @@ def examine(case: Case, explain: bool, in_full: bool = True) -> Examination:
 
     trial.announce("comparing the sides")
     trace = trace_of(trial)
-    if trial.pairing.twins and in_full:
+    # Judging a twin's nodes is for the inspected samples. A lost output shows without that.
+    if trial.pairing.twins and in_full and (case.audits is not None or not traces):
         case = _with_twin_changes(case, trace, results)
     has_fault = any(audit.wrong for audit in _audits(case))
-    search = FlipSearch(trial, trace, trace_of, experiment=explain and (results.changed or not has_fault))
+    search = FlipSearch(trial, trace, trace_of, explain and (results.changed or not has_fault), in_full)
     deciders = search.deciders(results)
-    found = Examination(case, search.trace, deciders, in_full, tuple(search.notes))
-    return found if in_full or found.is_flip else examine(case, explain)
+    return Examination(case, search.trace, deciders, in_full, tuple(search.notes))
 
 
 def twin_changes_only(case: Case) -> Examination | None:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from onnxval.errors import InputError
+from onnxval.files import check_not_read, check_writable, unread
 from onnxval.load.memory import window_bytes
 from onnxval.load.model import Model, ModelSource, load_model
 from onnxval.load.recording_file import RecordingWriter
 from onnxval.load.samples import Inputs, open_samples
+from onnxval.pipeline.files_read import code_files, model_files, runtime_files
 from onnxval.pipeline.request import Progress
 from onnxval.runtimes import Kernels, parse_providers
 from onnxval.runtimes.session import as_array
@@ -40,7 +44,12 @@ def record(
     if loaded.path is not None and os.path.exists(output) and os.path.samefile(output, loaded.path):
         raise InputError(f"{output} is the model itself: choose another name for the recording")
     samples = open_samples(loaded, inputs, loader_script=data_loader_script, **sampling)
+    written = [Path(output)]
+    read = model_files(loaded), samples.files, code_files(data_loader_script), runtime_files(runtime)
+    check_not_read(written, itertools.chain(*read))
+    check_writable(written)
     with (
+        unread(written if data_loader_script else []),
         open_provider(runtime, timeout=timeout) as opened,
         opened.load(loaded) as session,
         RecordingWriter(output, loaded, str(runtime), opened.info()) as writer,

@@ -7,8 +7,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from onnxval.comparison.acceptance import Gates, Share
 from onnxval.errors import InputError
 from onnxval.load.tolerances import parse_tolerances
 from onnxval.runtimes import Kernels, Provider, Runtime, parse_providers
@@ -20,8 +22,10 @@ if TYPE_CHECKING:
     from onnxval.load.samples import Inputs
 
 Tolerance: TypeAlias = "float | Mapping[str, float] | Sequence[str] | None"
+File: TypeAlias = "str | os.PathLike[str] | None"
 # Hears what is being done, how much of it is done, and how much there is, if that is known.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
+FORMATS = "json", "html", "junit", "markdown"
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Request:
     strict: bool
     atol: Tolerance
     rtol: Tolerance
-    data_loader_script: str | os.PathLike[str] | None
+    data_loader_script: File
     iterations: int | None
     seed: int
     input_shapes: Any
@@ -54,6 +58,19 @@ class Request:
     custom_op_libraries: Sequence[str]
     picture: bool
     progress: Progress | None
+    max_changed: Share
+    box_iou: Share
+    min_recall: Share
+    min_cosine: Share
+    max_map_drop: Share
+    allow_flips: bool
+    labels: File
+    checkpoint: File
+    cluster: str | None
+    json: File
+    html: File
+    junit: File
+    markdown: File
     first_only: bool = False
 
     def __post_init__(self) -> None:
@@ -61,6 +78,28 @@ class Request:
             raise InputError("--repeat must be at least 1")
         if self.inspect not in (None, "all") and not (isinstance(self.inspect, Integral) and self.inspect >= 0):
             raise InputError(f"--inspect takes a number of samples or 'all', not {self.inspect!r}")
+
+    @functools.cached_property
+    def gates(self) -> Gates:
+        names = "max_changed", "box_iou", "min_recall", "min_cosine", "max_map_drop"
+        return Gates.parse(self.allow_flips, **{name: getattr(self, name) for name in names})
+
+    @property
+    def outputs(self) -> dict[str, Path]:
+        """The files to write, by format."""
+        return {name: Path(file) for name in FORMATS if (file := getattr(self, name)) is not None}
+
+    @property
+    def checkpoint_file(self) -> Path | None:
+        return None if self.checkpoint is None else Path(self.checkpoint, "onnxval-checkpoint.sqlite")
+
+    @property
+    def wants_pictures(self) -> bool:
+        return self.picture or self.html is not None
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.data_loader_script is not None or ".py" in (self.detections or "")
 
     def runtimes(self) -> list[Runtime]:
         """The reference, then the candidates."""

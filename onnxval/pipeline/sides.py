@@ -12,7 +12,6 @@ import numpy as np
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.model import Model, load_model
 from onnxval.load.names import match_names
-from onnxval.load.samples import Inputs, SampleSource, open_samples
 from onnxval.pipeline.request import Request
 from onnxval.runtimes import Arrays, Run
 from onnxval.runtimes.registry import KERNEL_PROVIDER, OPTIONAL_PROVIDERS
@@ -66,43 +65,15 @@ class Models:
                 raise InputError(f"a tolerance names {name!r}, but the model's outputs are {', '.join(outputs)}")
 
 
-def open_inputs(request: Request, models: Models, runners: list[Runner]) -> tuple[SampleSource, bool]:
-    """The samples, and whether they are random."""
-    inputs = request.inputs
-    if inputs is None and request.data_loader_script is None:
-        inputs = _recorded_inputs(models, runners)
-    source = open_samples(
-        models.original,
-        inputs,
-        loader_script=request.data_loader_script,
-        iterations=request.iterations,
-        seed=request.seed,
-        input_shapes=request.input_shapes,
-        val_range=request.val_range,
-        preprocess=request.preprocess,
-    )
-    return source, inputs is None and request.data_loader_script is None and bool(models.original.inputs)
-
-
-def _recorded_inputs(models: Models, runners: list[Runner]) -> Inputs:
-    """A recording brings its own inputs. Random ones could never be those that it was made with."""
-    sides = [(each.provider.runtime, models.twin if index else models.original) for index, each in enumerate(runners)]
-    recorded = [(runtime, model) for runtime, model in sides if not runtime.can_rerun]
-    for runtime, model in recorded:
-        if path := runtime.saved_inputs(model):
-            return path
-    if recorded and models.original.inputs:
-        raise InputError(f"{recorded[0][0]} holds no inputs: give those that it was made with, through --inputs")
-    return None
-
-
-def start_sides(runners: list[Runner], models: Models, first: Arrays, budget: int) -> dict[Runner, Future[Run | None]]:
-    """Load each side, run the first sample and get the tap ready, all while the caller goes on."""
+def start_sides(
+    runners: list[Runner], models: Models, first: Arrays, budget: int | None
+) -> dict[Runner, Future[Run | None]]:
+    """Load each side, run the first sample and get a tap of this `budget` ready, all while the caller goes on."""
 
     def start(runner: Runner, model: Model) -> Run | None:
         runner.load(model)
         run = runner.run(models.inputs_for(model, first))
-        if run is not None and run.outputs is not None:
+        if run is not None and run.outputs is not None and budget is not None:
             with contextlib.suppress(ProviderError):  # The audit meets the same failure, and reports it.
                 run.session.tap(run.inputs, budget)
         return run

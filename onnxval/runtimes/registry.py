@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 import pkgutil
 from collections.abc import Sequence
 
@@ -32,7 +33,7 @@ def parse_providers(
     providers: str | Sequence[str | Runtime], kernels: Kernels = None, libraries: Sequence[str] = ()
 ) -> list[Runtime]:
     """A runtime that is given as an object is taken as it is."""
-    given = providers.split(",") if isinstance(providers, str) else providers
+    given = split_providers(providers) if isinstance(providers, str) else providers
     runtimes = [
         each if isinstance(each, Runtime) else parse_provider(each, kernels, libraries)
         for each in given
@@ -47,9 +48,32 @@ def parse_providers(
     return runtimes
 
 
+def split_providers(text: str) -> list[str]:
+    """At the commas. A recording's path may hold some: it runs as far as names a file, or else to the next provider."""
+    pieces, found = text.split(","), []
+    while pieces:
+        length = 1
+        if _name(pieces[0]) == "recorded":
+            paths = {end: ",".join(pieces[:end]).partition(":")[2].strip() for end in range(1, len(pieces) + 1)}
+            files = [end for end, path in paths.items() if os.path.exists(path) or _is_runner_in_file(path)]
+            others = [end for end in range(1, len(pieces)) if _name(pieces[end]) in (*_BUILT_IN, "")]
+            length = max(files, default=min(others, default=len(pieces)))
+        found.append(",".join(pieces[:length]))
+        del pieces[:length]
+    return found
+
+
+def _is_runner_in_file(path: str) -> bool:
+    file, _, runner = path.rpartition("#")
+    return "," not in runner and os.path.exists(file)
+
+
+def _name(text: str) -> str:
+    return text.partition(":")[0].strip().lower().removesuffix("executionprovider")
+
+
 def parse_provider(text: str, kernels: Kernels = None, libraries: Sequence[str] = ()) -> Runtime:
-    name, _, options = text.strip().partition(":")
-    name = name.strip().lower().removesuffix("executionprovider")
+    name, options = _name(text), text.strip().partition(":")[2]
     kind = runtime_class(name)
     return kind(name, kind.parse_options(name, options), kernels, libraries)
 

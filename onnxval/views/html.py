@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import functools
 import hashlib
 from collections import Counter
 from importlib.resources import files
@@ -12,9 +13,12 @@ from typing import Any, get_args
 import jinja2
 from markupsafe import Markup
 
+from onnxval.comparison.wording import percent
 from onnxval.report import Comparison, NodeReport, Report, Status, Verdict
+from onnxval.views import data_set, rows
 from onnxval.views.page.chart import error_chart
 from onnxval.views.page.figures import heat_figure, scene
+from onnxval.views.page.gallery import gallery, margin_chart
 from onnxval.views.page.wording import CAUSES, STATUSES, VERDICTS, box_text, distinct, number, visible
 from onnxval.views.text import describe_coverage
 
@@ -30,11 +34,15 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
         finalize=lambda value: visible(value) if type(value) is str else value,
     )
-    environment.filters.update(number=number, box=box_text, grouped="{:,}".format, node_row=_node_row)
+    environment.filters.update(number=number, box=box_text, grouped="{:,}".format, percent=percent, node_row=_node_row)
     environment.globals.update(
         error_chart=error_chart,
         heat_figure=heat_figure,
         scene=scene,
+        gallery=gallery,
+        margin_chart=margin_chart,
+        data_set=data_set,
+        outcome=functools.partial(rows.outcome, report),
         distinct=distinct,
         status_counts=_status_counts,
         CAUSES=CAUSES,
@@ -43,8 +51,9 @@ def render(report: Report) -> str:
         VERDICTS=VERDICTS,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    style, script = ((files(_PAGE) / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
-    worst_first = sorted(report.comparisons, key=lambda comparison: -get_args(Verdict).index(comparison.verdict))
+    style, *scripts = ((files(_PAGE) / name).read_text("utf-8") for name in ("page.css", "page.js", "gallery.js"))
+    script = "\n".join(scripts)
+    worst_first = sorted(report.comparisons, key=lambda each: (each.accepted, -get_args(Verdict).index(each.verdict)))
     return environment.get_template("page.jinja").render(
         report=report,
         comparisons=[_twin_named(comparison) if report.against else comparison for comparison in worst_first],

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from onnxval.report import Coverage
 
 
@@ -9,6 +11,11 @@ def plain(text: object) -> str:
     """Spell out control characters, so that a name cannot move the cursor, break a line or reverse what follows."""
     whole = str(text)
     return whole if whole.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)
+
+
+def as_argument(path: str | os.PathLike[str]) -> str:
+    """For a command that is suggested, where a leading dash would make a path an option."""
+    return f"./{path}" if os.fspath(path).startswith("-") else os.fspath(path)
 
 
 def describe_coverage(coverage: Coverage) -> str:
@@ -22,7 +29,7 @@ def describe_coverage(coverage: Coverage) -> str:
         share(coverage.samples_judged, coverage.samples, "sample"),
     )
     if not coverage.judged and coverage.nodes:
-        return "no node: only the results were compared"
+        return "no node: only the results were compared, so a wrong kernel may go unseen"
     agreed = f"; {coverage.agreed:,} more agree to the bit, which does not show them right" * bool(coverage.agreed)
     others = "; the others by their results alone (--inspect all judges all)" * (
         coverage.samples_judged < coverage.samples

@@ -54,10 +54,10 @@ def scene(comparison: Comparison) -> Scene | None:
     result = Scene(width, height, max(width, height) / 520, [], [], {})
     if (detections := comparison.detections) is None:
         return result
-    result.reference = list(filter(None, map(_rectangle, detections.reference)))
-    result.candidate = list(filter(None, map(_rectangle, detections.candidate)))
+    result.reference = list(filter(None, map(rectangle_of, detections.reference)))
+    result.candidate = list(filter(None, map(rectangle_of, detections.candidate)))
     for number, change in enumerate(detections.changes, 1):
-        reference, candidate = _rectangle(change.reference), _rectangle(change.candidate)
+        reference, candidate = rectangle_of(change.reference), rectangle_of(change.candidate)
         if (shown := reference or candidate) is None:
             continue
         x, y, across, down = shown
@@ -68,7 +68,7 @@ def scene(comparison: Comparison) -> Scene | None:
     return result
 
 
-def _rectangle(detection: Detection | None) -> Rectangle | None:
+def rectangle_of(detection: Detection | None) -> Rectangle | None:
     """The picture shows the first image of a batch."""
     box: Box | None = detection.box if detection is not None and detection.image == 0 else None
     if box is None or not all(map(math.isfinite, box)):

@@ -10,7 +10,7 @@ VERDICTS = {
     "rounding": "Every judged node is within its allowance, and the results hold.",
     "precision": "Reduced precision explains the difference, and the results hold.",
     "inconclusive": "Nothing was really compared, or judging failed.",
-    "error": "A provider could not run.",
+    "error": "A provider could not run, or a sample could not be read.",
     "drift": "No node was found wrong, but a result is past its gate.",
     "flip": "No node was found wrong, but a decision flipped and changed the results.",
     "fault": "A node or fused region is wrong on its own inputs.",
