@@ -99,7 +99,8 @@ def _cause(summary: Summary, sample: int, origin: str | None) -> str:
     elif decision is not None:
         text = f"values far apart at {_decision(decision)}"
     else:
-        text = "values drifted, and no flipped decision was found" if sample in summary.drifted else NOT_TRACED
+        is_traced = sample in summary.drifted and summary.audited
+        text = "values drifted, and no flipped decision was found" if is_traced else NOT_TRACED
     return text if origin is None else f"{origin}, then {text}" if text != NOT_TRACED else f"{origin}; {text}"
 
 

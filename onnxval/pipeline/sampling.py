@@ -115,8 +115,8 @@ class Sampler(ExitStack):
             for runner in self._recordings:
                 self.sides.run(runner, entry.read())
             return lambda: saved
-        # The first sample is always run here. What an earlier run found in it stands too.
-        for candidate in (each for each in self.candidates if each.runner in saved and runs):
+        # The first sample is always run here. What an earlier run found in a sample stands too.
+        for candidate in (each for each in self.candidates if each.runner in saved):
             candidate.add_summary(index, saved[candidate.runner], self._most)
         try:
             sample = self.data.first if runs else entry.read()

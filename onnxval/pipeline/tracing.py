@@ -24,6 +24,8 @@ def examine_samples(sampler: Sampler, candidate: Candidate) -> tuple[Examination
     traces = request.inspect != 0
     left = math.inf if request.inspect == "all" or request.allow_flips else max(_MOST_TRACED, int(request.inspect or 0))
     chooses_rows = any(flips.selects_rows(each.node) for each in index_of(models.twin).nodes.values())
+    if not traces:
+        summary.drifted |= summary.changed - summary.flipped
     best: tuple[Examination, Examination] | None = None
     in_full = 0
     for index in sorted({*candidate.most_telling, *summary.changed}, key=candidate.ranks.__getitem__, reverse=True):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from onnxval.report import Comparison, Report
-from onnxval.views import data_set, rows
+from onnxval.comparison.wording import of_tally
+from onnxval.report import Comparison, Report, Tally
+from onnxval.views import rows
 from onnxval.views.text import plain
 
 _MOST_SAMPLES = 20
@@ -33,9 +34,9 @@ def _comparison(report: Report, comparison: Comparison) -> Iterator[str]:
         total = len(comparison.changed_samples)
         yield f"<details><summary>The worst {len(worst)} of {total:,} changed samples</summary>"
         yield _table(
-            ["Sample", "Changes", "The worst of them"],
+            ["Sample", "Detections", "Worst change"],
             (
-                (each.name, data_set.describe_sample(each), rows.with_side_names(each.description, report, comparison))
+                (each.name, of_tally(each.tally or Tally()), rows.with_side_names(each.description, report, comparison))
                 for each in worst
             ),
         )

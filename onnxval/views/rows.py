@@ -63,7 +63,8 @@ def comparison_rows(report: Report, comparison: Comparison, limit: int | None) -
     most = limit and 1 if is_set else limit
     if shown := next((each for each in comparison.changed_samples if is_set and each.name == samples.shown), None):
         yield "worst", f"{shown.name}: {sides(data_set.describe_sample(shown))}"
-    yield from _some([(change.kind, sides(change.description)) for change in changes], most, "changes")
+    kinds = {"dropped": "lost"} if is_set else {}
+    yield from _some([(kinds.get(each.kind, each.kind), sides(each.description)) for each in changes], most, "changes")
     if is_set:
         yield from _some(data_set.causes(comparison), limit, "causes")
     where = f" in {divergent.sample}" if divergent is not None and is_set and divergent.sample != samples.shown else ""

@@ -32,7 +32,7 @@ function drawSample(sample, withNumbers) {
 
 function describeChange(change, index) {
   const heading = element("h3", "");
-  heading.append(element("span", "number", index + 1), ` ${change.kind} `, element("span", "muted", change.what));
+  heading.append(element("span", "number", index + 1), ` ${change.kind.replace("dropped", "lost")} `, element("span", "muted", change.what));
   const body = element("div", "");
   body.append(heading, element("p", "", change.text));
   if (change.decision) {
