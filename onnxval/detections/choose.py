@@ -1,63 +1,29 @@
-"""Choosing the reader for a model: from --detections, or from a sample run."""
+"""Choosing the reader for a model: from --detections, from its metadata, or from a sample run."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
-from onnxval.detections import classes, heads, indices, lists, maps, tables
-from onnxval.detections.custom import Custom
+from onnxval.detections import classes, maps
+from onnxval.detections.formats import BOX_FORMATS
+from onnxval.detections.formats.base import Format, FormatSpec
+from onnxval.detections.formats.custom import Custom
+from onnxval.detections.metadata import TASKS, Metadata
 from onnxval.detections.outcome import Reader, Values
-from onnxval.detections.postprocessing import Postprocessing, result_rows
-from onnxval.detections.rows import ORDERS, Format, FormatMismatch
+from onnxval.detections.postprocessing import result_rows
+from onnxval.detections.rivals import RivalReadings
+from onnxval.detections.rows import ORDERS, FormatMismatch
 from onnxval.detections.sample_run import SampleRun
 from onnxval.detections.sets import SetReader
 from onnxval.errors import InputError
 from onnxval.load.model import Model
 
-
-@dataclass(frozen=True)
-class _Entry:
-    needs: str
-    # The outputs that it can be given, in the order in which they may be listed without their role.
-    roles: tuple[str, ...]
-    recognise: Callable[[SampleRun], Format | None] | None = None
-    options: tuple[str, ...] = ()
-
-
-_QUERY_ROLES = "scores", "boxes"
-FORMATS = {
-    "boxes": _Entry(
-        "boxes [N, 4] or [B, N, 4]", ("boxes", "scores", "labels", "masks", "count"), lists.recognise, ("order",)
-    ),
-    "rows": _Entry("rows of 5 or more numbers, such as [N, 6]", ("output",), tables.recognise, ("order", "columns")),
-    "nms": _Entry("integer indices [N, 3]", ("output", "boxes", "scores"), indices.recognise, ("order",)),
-    "yolov5": _Entry(
-        "a head [B, N, 5 + classes] with scores from 0 to 1",
-        ("output",),
-        partial(heads.recognise_yolo, objectness=True),
-    ),
-    "yolov8": _Entry(
-        "a head [B, 4 + classes, N] with scores from 0 to 1",
-        ("output",),
-        partial(heads.recognise_yolo, objectness=False),
-    ),
-    **{
-        name: _Entry(
-            "boxes [B, N, 4] and class scores [B, N, classes]",
-            _QUERY_ROLES,
-            partial(heads.recognise_queries, name=name),
-            ("order",),
-        )
-        for name in ("detr", "rf-detr", "anchors")
-    },
-    "top1": _Entry("class scores [B, classes]", ("output",)),
-    "map": _Entry("a map [..., H, W]", ("output",)),
-}
+_OTHER_FORMATS = FormatSpec("top1", "class scores [B, classes]"), FormatSpec("map", "a map [..., H, W]")
+FORMATS = {spec.name: spec for spec in (*BOX_FORMATS, *_OTHER_FORMATS)}
+_COLUMNS = "box", "score", "label", "image", "angle"
 
 
 def choose_reader(
@@ -74,18 +40,19 @@ def choose_reader(
     if iou_threshold is not None and not 0 <= iou_threshold <= 1:
         raise InputError(f"--iou-threshold must be from 0 to 1, not {iou_threshold}")
     declared = {spec.name: outputs[spec.name] for spec in model.outputs if spec.name in outputs}
-    run = SampleRun(model, inputs, declared)
+    run = SampleRun(model, inputs, declared, Metadata.of(model))
+    cuts = {name: cut for name, cut in (("score", score_threshold), ("iou", iou_threshold)) if cut is not None}
     with np.errstate(all="ignore"):
         if spec == "none":
             reader = None
         elif spec is None or spec == "auto":
-            reader = _guess(run, score_threshold, iou_threshold)
+            reader = (
+                _box_reader(BOX_FORMATS, run, cuts) or maps.recognise(run, score_threshold) or classes.recognise(run)
+            )
         else:
-            reader = _as_asked(spec, run, score_threshold, iou_threshold)
-    takes_score = isinstance(reader, SetReader) or (isinstance(reader, maps.PixelMap) and reader.threshold is not None)
-    if (score_threshold is not None and not takes_score) or (
-        iou_threshold is not None and not isinstance(reader, SetReader)
-    ):
+            reader = _as_asked(spec, run, cuts)
+    is_cut_map = isinstance(reader, maps.PixelMap) and reader.threshold is not None and iou_threshold is None
+    if cuts and not is_cut_map and not isinstance(reader, SetReader | RivalReadings):
         raise InputError(
             f"--score-threshold and --iou-threshold have nothing to apply to in {_shapes(run)}: "
             "name the format with --detections"
@@ -93,68 +60,82 @@ def choose_reader(
     return reader
 
 
-def _guess(run: SampleRun, score: float | None, iou: float | None) -> Reader | None:
-    guesses = heads.recognise_queries, lists.recognise, tables.recognise, indices.recognise, heads.recognise_yolo
-    formats = [found for recognise in guesses if (found := recognise(run))]
-    # What the graph has filtered is the result, even if the raw rows are outputs too.
-    for found in sorted(formats, key=lambda found: not run.is_filtered(found.outputs[0])):
-        with contextlib.suppress(FormatMismatch):
-            return _set_reader(found, run, score, iou)
-    return maps.recognise(run, score) or classes.recognise(run)
-
-
-def _as_asked(spec: str, run: SampleRun, score: float | None, iou: float | None) -> Reader:
+def _as_asked(spec: str, run: SampleRun, cuts: dict[str, float]) -> Reader:
     name, _, arguments = spec.partition(":")
     run.asked = True
-    found: Format | None
-    if name not in FORMATS:
-        if ".py" not in spec:
-            raise InputError(f"--detections {name!r} is unknown: use {', '.join(FORMATS)}, none, or FILE.py:FUNCTION")
-        found = Custom(spec, run)
-    else:
-        entry = FORMATS[name]
-        run.roles = _parse_roles(name, arguments, run)
-        found = entry.recognise(run) if entry.recognise else None
-        other = {"top1": classes.recognise, "map": partial(maps.recognise, threshold=score)}.get(name)
-        if other and (reader := other(run)):  # type: ignore[operator]
-            return reader
-        if found is None:
-            raise InputError(f"--detections {name} needs {entry.needs}, but the outputs are {_shapes(run)}")
+    if name not in FORMATS and ".py" not in spec:
+        raise InputError(f"--detections {name!r} is unknown: use {', '.join(FORMATS)}, none, or FILE.py:FUNCTION")
+    reader: Reader | None
     try:
-        return _set_reader(found, run, score, iou)
+        if name not in FORMATS:
+            return _set_reader(Custom(spec, run), run, cuts)
+        run.roles = _parse_roles(FORMATS[name], arguments, run)
+        if name == "top1":
+            reader = classes.recognise(run)
+        elif name == "map":
+            reader = maps.recognise(run, cuts.get("score"))
+        else:
+            reader = _box_reader([FORMATS[name]], run, cuts)
     except FormatMismatch as mismatch:
         raise InputError(f"--detections {name} does not fit the outputs: {mismatch}") from mismatch
+    if reader is None:
+        raise InputError(f"--detections {name} needs {FORMATS[name].needs}, but the outputs are {_shapes(run)}")
+    return reader
 
 
-def _set_reader(found: Format, run: SampleRun, score: float | None, iou: float | None) -> SetReader:
-    postprocessing = Postprocessing(
-        found.score_threshold if score is None else score, found.iou_threshold if iou is None else iou, found.limit
-    )
+def _box_reader(specs: Iterable[FormatSpec], run: SampleRun, cuts: dict[str, float]) -> Reader | None:
+    """The reading with the best evidence, together with any other of the same outputs whose evidence is as good."""
+    ranked = []
+    for spec in specs:
+        for found in spec.recognise(run):
+            try:
+                reader = _set_reader(found, run, cuts)
+            except FormatMismatch:
+                if run.asked:
+                    raise
+                continue
+            # What the graph has filtered is the result, even if the raw rows are outputs too.
+            ranked.append(((not run.is_filtered(found.outputs[0]), not found.stated, spec.precedence), reader))
+    if not ranked:
+        # The graph may have been edited since the metadata was written.
+        return None if run.metadata == Metadata() else _box_reader(specs, replace(run, metadata=Metadata()), cuts)
+    best_rank, best = min(ranked, key=lambda each: each[0])
+    rivals = [reader for rank, reader in ranked if rank == best_rank and set(reader.outputs) == set(best.outputs)]
+    return RivalReadings(rivals) if len(rivals) > 1 else best
+
+
+def _set_reader(found: Format, run: SampleRun, cuts: dict[str, float]) -> SetReader:
+    postprocessing = found.postprocessing = replace(found.postprocessing, **cuts)  # type: ignore[arg-type]
     images = found.read(run.inputs, run.outputs)
-    if (score is not None or iou is not None) and any(rows.scores is None or rows.boxes is None for rows in images):
+    if cuts and any(rows.scores is None or rows.boxes is None for rows in images):
         raise InputError(f"--score-threshold and --iou-threshold need boxes and scores, but {found.assumed}")
     detects = any(len(result_rows(rows, postprocessing.select(rows))) for rows in images)
-    return SetReader(found, postprocessing, proven=run.asked or detects or postprocessing.score is None)
+    proven = run.asked or detects or postprocessing.score is None
+    return SetReader(found, run.metadata.names_of(found.classes), run.asked, proven)
 
 
-def _parse_roles(name: str, arguments: str, run: SampleRun) -> dict[str, str]:
-    entry, roles = FORMATS[name], {}
+def _parse_roles(spec: FormatSpec, arguments: str, run: SampleRun) -> dict[str, str]:
+    roles = {}
     for position, argument in enumerate(filter(None, arguments.split(","))):
         role, equals, value = argument.partition("=")
         if not equals:
-            role, value = entry.roles[position] if position < len(entry.roles) else argument, argument
+            role, value = spec.roles[position] if position < len(spec.roles) else argument, argument
         role = "scores" if role == "logits" else role
-        if role not in (*entry.roles, *entry.options):
-            raise InputError(f"--detections {name} takes {', '.join(entry.roles + entry.options)}, not {role!r}")
-        is_input = name == "nms" and role != "output" and value in run.inputs
-        if role in entry.roles and value not in run.outputs and not is_input:
+        if role not in (*spec.roles, *spec.options):
+            takes = ", ".join(spec.roles + spec.options) or "nothing more"
+            raise InputError(f"--detections {spec.name} takes {takes}, not {role!r}")
+        is_input = spec.name == "nms" and role != "output" and value in run.inputs
+        if role in spec.roles and value not in run.outputs and not is_input:
             raise InputError(f"--detections: the model has no output {value!r}; it has {_shapes(run)}")
         roles[role] = value
-    if roles.get("order", "xyxy") not in ORDERS:
-        raise InputError(f"--detections: order must be one of {', '.join(ORDERS)}, not {roles['order']!r}")
+    for option, choices in ("order", ORDERS), ("task", TASKS):
+        if option in roles and roles[option] not in choices:
+            raise InputError(f"--detections: {option} must be one of {', '.join(choices)}, not {roles[option]!r}")
     columns = roles.get("columns", "box+score").split("+")
-    if not {"box", "score"} <= set(columns) <= {"box", "score", "label", "image"} or len(set(columns)) < len(columns):
-        raise InputError("--detections: columns joins box, score and, if there, label and image, as in label+score+box")
+    if not {"box", "score"} <= set(columns) <= set(_COLUMNS) or len(set(columns)) < len(columns):
+        raise InputError(
+            "--detections: columns joins box, score and any of label, image and angle, as in label+score+box"
+        )
     return roles
 
 

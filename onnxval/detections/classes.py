@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from onnxval.detections import wording
 from onnxval.detections.outcome import Outcome, Values
 from onnxval.detections.sample_run import BOX_NAME, REQUANTIZERS, RESHAPERS, SampleRun, ancestors, named, source, within
 from onnxval.numerics.margins import Array, Site, coarsest, counted, is_number, widen
@@ -25,6 +26,7 @@ _SMALL_BATCH = 16
 class TopOne:
     output: str
     guessed: bool = False
+    names: dict[int, str] = field(default_factory=dict)
     # The scores themselves stay under the gate.
     outputs: list[str] = field(default_factory=list)
 
@@ -39,7 +41,7 @@ class TopOne:
         tables = [widen(side).reshape(len(side) if side.ndim > 1 else 1, -1) for side in (first, second)]
         with np.errstate(all="ignore"):
             for image, (own, other) in enumerate(zip(*tables, strict=True)):
-                _compare_row(outcome, site, image, own, other, self.guessed)
+                _compare_row(outcome, site, image, own, other, self)
         outcome.flips = counted(outcome.flips)
         outcome.near_flips = counted([flip for flip in outcome.near_flips if flip.close])
         return outcome
@@ -50,15 +52,16 @@ def recognise(run: SampleRun) -> TopOne | None:
     for name, scores in floats.items():
         if not _has_classes(scores):
             continue
-        if run.asked:
-            return TopOne(name)
+        names = run.metadata.names_of(scores.shape[-1] if scores.ndim < 2 else scores[0].size)
+        if run.asked or (names and run.metadata.task == "classify"):
+            return TopOne(name, names=names)
         if scores.ndim < 2 or scores.shape[1] == 1 or run.selectors(name):
             continue
         table = scores.reshape(len(scores), -1)
         if _is_classifier(run, name, table):
-            return TopOne(name)
+            return TopOne(name, names=names)
         if len(floats) == 1 and _may_be_classifier(run, name, table):
-            return TopOne(name, guessed=True)
+            return TopOne(name, guessed=True, names=names)
     return None
 
 
@@ -105,12 +108,12 @@ def _is_stored(value: ir.Value) -> bool:
     return ir.convenience.get_const_tensor(source(value, RESHAPERS | REQUANTIZERS | {"Transpose"})) is not None
 
 
-def _compare_row(outcome: Outcome, site: Site, image: int, reference: Array, candidate: Array, guessed: bool) -> None:
+def _compare_row(outcome: Outcome, site: Site, image: int, reference: Array, candidate: Array, reader: TopOne) -> None:
     report = outcome.report
     was, now = int(reference.argmax()), int(candidate.argmax())
     before, after = (
-        Detection(None, float(reference[was]), was, image),
-        Detection(None, float(candidate[now]), now, image),
+        Detection(None, float(reference[was]), was, image, name=reader.names.get(was)),
+        Detection(None, float(candidate[now]), now, image, name=reader.names.get(now)),
     )
     report.reference.append(before)
     report.candidate.append(after)
@@ -118,13 +121,14 @@ def _compare_row(outcome: Outcome, site: Site, image: int, reference: Array, can
     own, other = ((float(reference[label]), float(candidate[label])) for label in (was, rival))
     where = f" in image {image}" if image else ""
     # What was only guessed to be a classifier may have equal outputs for good reason.
-    if was == now or (guessed and own[0] == other[0]):
+    if was == now or (reader.guessed and own[0] == other[0]):
         report.matched += 1
         if min(own[0] - other[0], own[1] - other[1]) < max(abs(own[0] - own[1]), abs(other[0] - other[1])):
             subject = f"classes {was} and {rival} nearly swap{where}:"
             outcome.near_flips.append(site.overtaking((image, was), subject, own, other, near=True))
         return
-    flip = site.overtaking((image, was), f"top-1{where} goes from class {was} to {now}:", own, other)
+    subject = f"top-1{where} goes from {wording.class_of(before)} to {wording.class_of(after) if after.name else now}:"
+    flip = site.overtaking((image, was), subject, own, other)
     change = Change("relabelled", before, after, description=flip.description)
     if np.isfinite([*own, *other]).all():
         flip.changed_results, change.decision = True, flip

@@ -9,11 +9,11 @@ import ml_dtypes
 import numpy as np
 
 from onnxval.detections.rows import Rows
-from onnxval.numerics.boxes import iou
-from onnxval.numerics.margins import Array, is_float, widen
+from onnxval.numerics.boxes import from_centres, iou
+from onnxval.numerics.margins import Array
+from onnxval.numerics.rotated import corner_shift, rotated_iou
 
 SAME_OBJECT_IOU = 0.5
-SAME_MASK_IOU = 0.9
 # A box has moved when an edge shifts by more than a pixel, but at least and at most these shares of its longer side.
 _SHIFT_SHARES = 0.005, 0.05
 _SAME_SCORE = 1e-3
@@ -46,11 +46,18 @@ def pair_up(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
 
 
 def shift(a: Array, b: Array) -> Array:
-    """How far the edge that moved most did, broadcast. Edges that are not finite do not count."""
+    """How far the edge that moved most did, or a rotated box's corner, broadcast. A NaN does not count."""
+    if a.shape[-1] == 5:
+        return corner_shift(a, b)
     largest = np.zeros((), a.dtype)
     for edge in range(4):
         largest = np.fmax(largest, np.abs(a[..., edge] - b[..., edge]))
     return largest
+
+
+def overlap(a: Array, b: Array) -> Array:
+    """The IoU of upright or of rotated boxes, broadcast."""
+    return rotated_iou(a, b) if a.shape[-1] == 5 else iou(a, b)
 
 
 def allowed_shift(reference: Rows, candidate: Rows, pixel: float) -> Array:
@@ -72,21 +79,6 @@ def relabelled(reference: Rows, candidate: Rows) -> Array:
     return _labels(reference) != _labels(candidate)
 
 
-def mask_overlap(reference: Array, candidate: Array) -> float:
-    """The IoU of two masks; 0 if their sizes differ, or if a pixel is not finite on one side only."""
-    if reference.shape != candidate.shape:
-        return 0.0
-    level = 0.0
-    if is_float(reference):
-        reference, candidate = widen(reference), widen(candidate)
-        if not np.array_equal(np.isfinite(reference), np.isfinite(candidate)):
-            return 0.0
-        level = 0.0 if (reference < 0).any() else 0.5
-    first, second = reference > level, candidate > level
-    union = np.count_nonzero(first | second)
-    return np.count_nonzero(first & second) / union if union else 1.0
-
-
 def _labels(rows: Rows) -> Array:
     return np.zeros(len(rows)) if rows.labels is None else np.nan_to_num(rows.labels, nan=-np.inf)
 
@@ -97,12 +89,11 @@ def _scores(rows: Rows) -> Array:
 
 def _alike_in_order(reference: Rows, candidate: Rows, pixel: float) -> bool:
     """The usual case, which needs no assignment."""
-    assert reference.boxes is not None and candidate.boxes is not None
     return (
         len(reference) == len(candidate)
         and bool(reference.finite().all() and candidate.finite().all())
         and not relabelled(reference, candidate).any()
-        and bool((shift(reference.boxes, candidate.boxes) <= allowed_shift(reference, candidate, pixel)).all())
+        and bool((shift(reference.outlines, candidate.outlines) <= allowed_shift(reference, candidate, pixel)).all())
         and bool((np.abs(_scores(reference) - _scores(candidate)) <= _SAME_SCORE).all())
     )
 
@@ -125,11 +116,13 @@ def _assign_in_parts(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
 
 
 def _assign(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
-    assert reference.boxes is not None and candidate.boxes is not None
-    first, second = reference.boxes[:, None], candidate.boxes[None, :]
-    overlap = iou(first, second)
+    first, second = reference.outlines[:, None], candidate.outlines[None, :]
+    overlaps = overlap(first, second)
     in_place = shift(first, second) <= allowed_shift(reference, candidate, pixel)[:, None]
-    possible = in_place | (overlap >= SAME_OBJECT_IOU)
+    possible = in_place | (overlaps >= SAME_OBJECT_IOU)
+    if reference.rotated is not None:
+        # A box that turned on the spot is still the same object.
+        possible |= iou(from_centres(first[..., :4]), from_centres(second[..., :4])) >= SAME_OBJECT_IOU
     if (possible.sum(axis=0) <= 1).all() and (possible.sum(axis=1) <= 1).all():
         return Pairs(*np.nonzero(possible))
 
@@ -138,7 +131,7 @@ def _assign(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
     same_label = _labels(reference)[:, None] == _labels(candidate)[None, :]
     score_gap = np.minimum(np.abs(_scores(reference)[:, None] - _scores(candidate)[None, :]), 1)
     # One unchanged pair outweighs the two changed pairs that breaking it up could make.
-    weights = overlap.astype(np.float64) + same_label + 8.0 * (in_place & same_label) + 0.25 * (1 - score_gap)
+    weights = overlaps.astype(np.float64) + same_label + 8.0 * (in_place & same_label) + 0.25 * (1 - score_gap)
     if reference.anchors is not None and candidate.anchors is not None:
         weights += 0.5 * (reference.anchors[:, None] == candidate.anchors[None, :])
     rows, columns = linear_sum_assignment(np.where(possible, weights, 0), maximize=True)

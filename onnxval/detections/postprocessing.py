@@ -10,7 +10,7 @@ import numpy as np
 from onnxval.detections.matching import pair_up
 from onnxval.detections.rows import MAX_DETECTIONS, Rows
 from onnxval.numerics.margins import Array, Site, coarsest, smallest
-from onnxval.numerics.selection import Cause, Selection, SelectionPair
+from onnxval.numerics.selection import Cause, RotatedSelection, Selection, SelectionPair
 from onnxval.report import Flip
 
 # Where rows may come in any order, a dropped one's counterpart is sought this far below the other side's cut.
@@ -23,16 +23,25 @@ _NEAR_SHARE = 0.1
 class Postprocessing:
     """The score cut, the IoU threshold of suppression and the most detections kept; None skips a step."""
 
-    score: float | None
-    iou: float | None
-    limit: int | None
+    score: float | None = None
+    iou: float | None = None
+    limit: int | None = None
+    # Whether boxes of different classes suppress each other too.
+    across_classes: bool = False
+
+    def __str__(self) -> str:
+        steps = [] if self.score is None else [f"score cut {self.score:g}"]
+        steps += [] if self.iou is None else [f"NMS at IoU {self.iou:g}"]
+        return f"{' and '.join(steps)} applied outside the graph" if steps else ""
 
     def select(self, rows: Rows) -> Selection | None:
         if rows.scores is None or rows.boxes is None or (self.score is None and self.iou is None):
             return None
         # A caller compares float32 scores with a float32 threshold.
         score, iou = (None if cut is None else float(rows.scores.dtype.type(cut)) for cut in (self.score, self.iou))
-        return Selection(rows.boxes, rows.scores, np.empty(0, np.int64), score, iou, self.limit, rows.labels).run()
+        kind = Selection if rows.rotated is None else RotatedSelection
+        labels = None if self.across_classes else rows.labels
+        return kind(rows.outlines, rows.scores, np.empty(0, np.int64), score, iou, self.limit, labels).run()
 
 
 def result_rows(rows: Rows, selection: Selection | None) -> Array:
@@ -101,7 +110,7 @@ class PostprocessedImage:
         # A row that is absent or broken on one side was not lost by a decision.
         if not all(np.isfinite(s.scores[involved]).all() and np.isfinite(s.boxes[involved]).all() for s in sides):
             return None
-        if cause.kind == "iou" and not near:
+        if cause.kind == "iou" and not near and sides[0].labels is not None:
             for flip in filter(None, map(self._relabelling, involved)):
                 return flip
         flip = self._pair.flip(cause, near)

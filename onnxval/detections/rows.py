@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxval.load.model import Value
 from onnxval.numerics.boxes import from_centres, sorted_corners
 from onnxval.numerics.margins import Array, is_number, widen
+from onnxval.numerics.rotated import enclosing
 from onnxval.report import Detection
 
-DEFAULT_SCORE_THRESHOLD = 0.25
-DEFAULT_IOU_THRESHOLD = 0.45
 # As in Ultralytics' YOLO and in RF-DETR.
 MAX_DETECTIONS = 300
+# Coordinates no larger than this are shares of the image.
+LARGEST_SHARE = 2.0
 
 ORDERS = {
     "xyxy": "x1, y1, x2, y2",
@@ -26,6 +26,9 @@ ORDERS = {
     "cxcywh": "centre x, centre y, width, height",
     "xywh": "x, y, width, height",
 }
+
+
+Columns: TypeAlias = dict[str, Array]
 
 
 class FormatMismatch(Exception):
@@ -44,9 +47,37 @@ class Rows:
     # Each row's score for every class, where its label is the best of them.
     class_scores: Array | None = None
     # The model's own numbers, row for row, for the gate.
-    columns: dict[str, Array] = field(default_factory=dict)
+    columns: Columns = field(default_factory=dict)
     box_type: np.dtype[Any] = field(default=np.dtype(np.float32))
     score_type: np.dtype[Any] = field(default=np.dtype(np.float32))
+    # Centre x, centre y, width, height and angle in radians. `boxes` then encloses these.
+    rotated: Array | None = None
+    # [N, K, 2]: x and y.
+    keypoints: Array | None = None
+    # A mask is the pixels above this level (None: judge it by their values), inside its window x1, y1, x2, y2.
+    mask_level: float | None = None
+    mask_windows: Array | None = None
+    # Adds what is too large to hold for every anchor, once the detections are chosen and in pixels.
+    complete: Callable[[Rows], Rows] | None = None
+
+    @property
+    def outlines(self) -> Array:
+        """The rotated boxes if there are any, or else the upright ones."""
+        assert self.boxes is not None
+        return self.boxes if self.rotated is None else self.rotated
+
+    def turned(self, centred: Array, angles: Array) -> Rows:
+        """With boxes given as centre and size, each turned about its centre."""
+        rotated = np.column_stack([widen(centred[:, :2]), np.abs(widen(centred[:, 2:])), widen(angles)])
+        return replace(self, boxes=enclosing(rotated), rotated=rotated)
+
+    def scaled(self, size: tuple[int, int]) -> Rows:
+        """With boxes that were shares of an image in its pixels."""
+        boxes = self.outlines[:, :4] * np.tile(size, 2)
+        return replace(self, boxes=boxes) if self.rotated is None else self.turned(boxes, self.rotated[:, 4])
+
+    def completed(self) -> Rows:
+        return self.complete(self) if self.complete else self
 
     def __len__(self) -> int:
         return len(self.boxes if self.boxes is not None else self.anchors)  # type: ignore[arg-type]
@@ -59,7 +90,7 @@ class Rows:
         marks = np.ones(len(self), bool) if self.boxes is None else np.isfinite(self.boxes).all(axis=1)
         return np.asarray(marks if self.scores is None else marks & np.isfinite(self.scores))
 
-    def detection(self, row: int, image: int) -> Detection:
+    def detection(self, row: int, image: int, names: Mapping[int, str]) -> Detection:
         label = None if self.labels is None or not np.isfinite(self.labels[row]) else int(self.labels[row])
         return Detection(
             box=None if self.boxes is None else tuple(self.boxes[row].tolist()),
@@ -67,25 +98,23 @@ class Rows:
             label=label,
             image=image,
             anchor=None if self.anchors is None else int(self.anchors[row]),
+            name=None if label is None else names.get(label),
         )
 
 
-class Format(ABC):
-    """How to read rows from a model's outputs, and what is left to do outside the graph."""
+def image_size(inputs: Mapping[str, Value]) -> tuple[int, int] | None:
+    """The width and height of the first input that is shaped like an image."""
+    for value in inputs.values():
+        shape = value.shape[-3:] if isinstance(value, np.ndarray) and value.ndim >= 3 else (0, 0, 0)
+        if shape[0] in (1, 3) and min(shape[1:]) >= 16 and (value.ndim > 3 or shape[0] == 3):
+            return shape[2], shape[1]
+        if shape[2] in (1, 3) and min(shape[:2]) >= 16:
+            return shape[1], shape[0]
+    return None
 
-    name: str
-    outputs: list[str]
-    assumed: str
-    score_threshold: float | None = None
-    iou_threshold: float | None = None
-    # Whether row i is the same anchor or query on both sides.
-    positional = False
-    # The most detections that a raw head's caller keeps.
-    limit: int | None = None
 
-    @abstractmethod
-    def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
-        """The rows of each image of the batch. Raises FormatMismatch."""
+def are_shares(coordinates: Array) -> bool:
+    return bool(np.abs(coordinates[np.isfinite(coordinates)]).max(initial=0) <= LARGEST_SHARE)
 
 
 def numbers(values: Mapping[str, Value], name: str) -> Array:

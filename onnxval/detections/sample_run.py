@@ -9,12 +9,17 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from onnxval.detections.metadata import Metadata
+from onnxval.detections.rows import LARGEST_SHARE
 from onnxval.load.model import Model, Value, reads, subgraphs
 from onnxval.numerics.margins import Array, is_float, is_number, widen
 
 BOX_NAME = "box|^dets?$|rect|proposal|^rois?$"
 SCORE_NAME = "score|conf|prob"
 LABEL_NAME = "label|class|cls|categor"
+# What --detections can say besides which output plays which role.
+OPTIONS = "order", "columns", "task"
+INVERTED_SHARE = 0.1
 
 _FILTERS = {"NonMaxSuppression", "NonZero", "Compress"}
 RESHAPERS = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
@@ -29,14 +34,21 @@ class SampleRun:
     model: Model
     inputs: Mapping[str, Value]
     outputs: Mapping[str, Value]
+    metadata: Metadata = field(default_factory=Metadata)
     roles: dict[str, str] = field(default_factory=dict)
     # Whether the user named the format, so that only the shapes must fit.
     asked: bool = False
     _selectors: dict[str, frozenset[ir.Node]] = field(default_factory=dict)
 
+    @property
+    def task(self) -> str | None:
+        """What a YOLO predicts, where the user or the exporter says: detect, segment, pose or obb."""
+        return self.roles.get("task", self.metadata.task)
+
     def tensors(self, role: str = "") -> dict[str, Array]:
         """The numeric outputs that may play the role: the one named for it, else all that have no other."""
-        names = [self.roles[role]] if role in self.roles else [n for n in self.outputs if n not in self.roles.values()]
+        taken = {name for key, name in self.roles.items() if key not in OPTIONS}
+        names = [self.roles[role]] if role in self.roles else [name for name in self.outputs if name not in taken]
         found = {name: self.outputs[name] for name in names}
         return {name: a for name, a in found.items() if is_number(a) or getattr(a, "dtype", None) == np.bool_}
 
@@ -126,6 +138,17 @@ def are_whole(values: Array) -> bool:
 
 def are_corners(boxes: Array) -> bool:
     return not (boxes[..., 2:] < boxes[..., :2]).any()
+
+
+def are_pixel_boxes(boxes: Array, order: str) -> bool:
+    """Whether nearly all boxes have a size, and a typical one lies too far out to be a share of the image."""
+    boxes = boxes[np.isfinite(boxes).all(axis=-1)]
+    sizes = boxes[:, 2:] - boxes[:, :2] if order == "xyxy" else boxes[:, 2:]
+    sized = boxes[(sizes > 0).all(axis=1)]
+    # A head that regresses distances freely gives a few of its background anchors a negative size.
+    if not len(sized) or (sizes < 0).any(axis=1).mean() > INVERTED_SHARE:
+        return False
+    return bool((np.median(sized[:, 2:] if order == "xyxy" else sized, axis=0) > LARGEST_SHARE).all())
 
 
 def _chooser(node: ir.Node) -> ir.Node:

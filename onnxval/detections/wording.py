@@ -13,7 +13,7 @@ def describe(change: Change, detail: str = "") -> str:
     assert detection is not None
     parts = [detail] if detail else []
     if reference and candidate and change.kind == "relabelled":
-        parts.append(f"class {candidate.label} on candidate")
+        parts.append(f"{class_of(candidate)} on candidate")
     if reference and candidate and reference.score is not None and candidate.score is not None:
         parts.append("score {} on reference, {} on candidate".format(*figures(reference.score, candidate.score)))
     elif flip and _cuts(change, detection):
@@ -28,12 +28,17 @@ def describe(change: Change, detail: str = "") -> str:
 
 
 def name(detection: Detection) -> str:
-    what = "box" if detection.label is None else f"class {detection.label}"
+    what = "box" if detection.label is None else class_of(detection)
     if detection.box is None:
         what = f"box {detection.anchor}" + (f" of {what}" if detection.label is not None else "")
     else:
         what += f" at {place(detection)}"
     return what + (f" in image {detection.image}" if detection.image else "")
+
+
+def class_of(detection: Detection) -> str:
+    """`dog (class 16)`, or `class 16` if the model does not name it."""
+    return f"{detection.name} (class {detection.label})" if detection.name else f"class {detection.label}"
 
 
 def place(detection: Detection) -> str:

@@ -89,6 +89,9 @@ def companion(
     if image_size and shape[-1:] == (2,):
         if "scale_factor" in name:
             return np.ones(shape, dtype)
+        # RT-DETR, D-FINE and DEIM multiply x, y by this pair. Everyone else puts the height first.
+        if "orig_target_size" in name:
+            return np.broadcast_to(image_size[::-1], shape).astype(dtype, order="C")
         if "size" in name or "shape" in name:
             return np.broadcast_to(image_size, shape).astype(dtype, order="C")
     return None

@@ -12,6 +12,11 @@ def from_centres(boxes: Array) -> Array:
     return np.concatenate([boxes[..., :2] - half, boxes[..., :2] + half], axis=-1)
 
 
+def to_centres(boxes: Array) -> Array:
+    low, high = boxes[..., :2], boxes[..., 2:]
+    return np.concatenate([(low + high) / 2, high - low], axis=-1)
+
+
 def sorted_corners(boxes: Array) -> Array:
     """[..., 4] boxes as the low corner, then the high one."""
     first, second = boxes[..., :2], boxes[..., 2:]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ import numpy as np
 
 from onnxval.numerics.boxes import iou, suppress
 from onnxval.numerics.margins import Array, Site, noise_near, smallest
+from onnxval.numerics.rotated import gaussian_iou
 from onnxval.report import Flip
 
 # Near-flips are sought among this many of the best boxes kept, and of the others.
@@ -40,12 +42,20 @@ class Selection:
         return self.scores[index] > (-np.inf if self.score_threshold is None else self.score_threshold)
 
     def overlap(self, first: Array | int, second: Array | int) -> Array:
-        ratio = iou(self.boxes[first], self.boxes[second])
+        ratio = self._iou(self.boxes[first], self.boxes[second])
         return ratio if self.labels is None else ratio * (self.labels[first] == self.labels[second])
 
+    def _iou(self, first: Array, second: Array) -> Array:
+        return iou(first, second)
+
+    @property
+    def suppressors(self) -> Array:
+        """The boxes that remove the worse ones which they overlap."""
+        return self.kept
+
     def suppressor(self, index: int) -> int | None:
-        """The kept box that removed one which passed the cut; None if the limit did."""
-        ahead = self.kept[self.scores[self.kept] >= self.scores[index]]
+        """The box that removed one which passed the cut; None if the limit did."""
+        ahead = self.suppressors[(self.scores[self.suppressors] >= self.scores[index]) & (self.suppressors != index)]
         if self.iou_threshold is None or not len(ahead):
             return None
         overlaps = self.overlap(index, ahead)
@@ -60,6 +70,28 @@ class Selection:
         if self.iou_threshold is not None or self.limit is not None:
             kept = suppress(self.boxes, self.scores, kept, self.iou_threshold, self.limit, self.labels)
         return replace(self, kept=kept)
+
+
+@dataclass(frozen=True)
+class RotatedSelection(Selection):
+    """Ultralytics' suppression of rotated boxes, in which a box that was itself removed still removes others."""
+
+    def _iou(self, first: Array, second: Array) -> Array:
+        return gaussian_iou(first, second)
+
+    @cached_property
+    def suppressors(self) -> Array:
+        passing = np.flatnonzero(self.passes(slice(None)))
+        return passing[np.argsort(-self.scores[passing], kind="stable")]
+
+    def run(self) -> Selection:
+        ranked, cut = self.suppressors, self.iou_threshold
+        free = (
+            index
+            for rank, index in enumerate(ranked)
+            if cut is None or not (self.overlap(index, ranked[:rank]) > cut).any()
+        )
+        return replace(self, kept=np.fromiter(itertools.islice(free, self.limit), np.int64))
 
 
 @dataclass(frozen=True)
@@ -108,6 +140,10 @@ class SelectionPair:
                 if crowded_out:
                     return Cause("limit", index, crowded_out[-1])
                 rival = next((other for other in gained if other not in chain), gained[0])
+            elif isinstance(keeper, RotatedSelection):
+                if not keeper.passes(rival):
+                    return Cause("score", rival)
+                return Cause("iou" if keeper.scores[rival] > keeper.scores[index] else "order", index, rival)
             elif keeper.is_kept[rival]:
                 return Cause("iou", index, rival)
             elif keeper.passes(rival) and keeper.suppressor(rival) == index:
@@ -172,14 +208,14 @@ class SelectionPair:
                 yield Cause("score", index)
             elif not first.passes(index) and not second.passes(index) and len(first.kept) != first.limit:
                 threshold = first.iou_threshold
-                if threshold is None or first.overlap(index, first.kept).max(initial=0) <= threshold:
+                if threshold is None or first.overlap(index, first.suppressors).max(initial=0) <= threshold:
                     yield Cause("score", index)
 
     def _near_suppression(self) -> Iterator[Cause]:
         first, second = self.reference, self.candidate
         threshold = first.iou_threshold
         kept = first.kept[second.is_kept[first.kept]][:_NEAR_KEPT]
-        if threshold is None or not len(kept):
+        if threshold is None or not len(kept) or isinstance(first, RotatedSelection):
             return
         others = np.flatnonzero(first.passes(slice(None)) & ~first.is_kept & ~second.is_kept)
         boxes = np.concatenate([kept, others[smallest(-first.scores[others], _NEAR_OTHERS)]])

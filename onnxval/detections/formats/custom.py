@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from onnxval.detections.rows import Format, FormatMismatch, Rows, corners
+from onnxval.detections.formats.base import Format
+from onnxval.detections.rows import FormatMismatch, Rows, corners
 from onnxval.detections.sample_run import SampleRun
 from onnxval.errors import InputError
 from onnxval.load.model import Value
 from onnxval.load.user_code import describe_failure, load_function
+from onnxval.numerics.boxes import to_centres
 from onnxval.numerics.margins import widen
 
-_FIELDS = ("boxes", "scores", "labels", "masks")
+_FIELDS = ("boxes", "scores", "labels", "masks", "keypoints", "angles")
 
 
 class _OutputCopies(Mapping[str, Value]):
@@ -39,9 +42,8 @@ class _OutputCopies(Mapping[str, Value]):
 
 
 class Custom(Format):
-    name = "function"
-
     def __init__(self, spec: str, run: SampleRun):
+        super().__init__("function")
         self._spec = spec
         self._function = load_function(spec)
         self._wants_inputs = "inputs" in inspect.signature(self._function).parameters
@@ -68,7 +70,7 @@ class Custom(Format):
             return [_rows(image) for image in (result if is_batch else [result])]
         except (KeyError, TypeError, ValueError) as error:
             raise FormatMismatch(
-                f"{self._spec} must return a dict of boxes [N, 4] and, if it has them, scores, labels and masks; "
+                f"{self._spec} must return a dict of boxes [N, 4] and, if it has them, {', '.join(_FIELDS[1:])}; "
                 f"or an array [N, 6]; or a list of such dicts, one for each image ({error})"
             ) from error
 
@@ -82,12 +84,19 @@ def _rows(result: Any) -> Rows:
         result = {"boxes": table[:, :4], "scores": table[:, 4], "labels": table[:, 5]}
     boxes = np.asarray(result["boxes"])
     boxes = boxes.reshape(len(boxes), 4)
-    scores, labels = (
+    scores, labels, angles = (
         None if result.get(field) is None else widen(np.asarray(result[field])).reshape(len(boxes))
-        for field in ("scores", "labels")
+        for field in ("scores", "labels", "angles")
     )
     masks = None if result.get("masks") is None else np.asarray(result["masks"])
     if masks is not None and len(masks) != len(boxes):
         raise ValueError(f"{len(masks)} masks for {len(boxes)} boxes")
     columns = {"detections (boxes)": widen(boxes)} | ({} if scores is None else {"detections (scores)": scores})
-    return Rows(corners(boxes, "xyxy"), scores, labels, masks=masks, columns=columns, box_type=boxes.dtype)
+    upright = corners(boxes, "xyxy")
+    rows = Rows(upright, scores, labels, masks=masks, columns=columns, box_type=boxes.dtype)
+    if result.get("keypoints") is not None:
+        points = widen(np.asarray(result["keypoints"]))
+        if points.ndim != 3 or len(points) != len(boxes) or points.shape[2] < 2:
+            raise ValueError(f"keypoints of shape {list(points.shape)} for {len(boxes)} boxes")
+        rows = replace(rows, keypoints=points[..., :2], columns=columns | {"detections (keypoints)": points})
+    return rows if angles is None else rows.turned(to_centres(upright), angles)

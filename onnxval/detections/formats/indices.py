@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxval.detections.lists import by_image
-from onnxval.detections.rows import ORDERS, Format, FormatMismatch, Rows, corners, numbers, per_row, row_shape
+from onnxval.detections.formats.base import Format, FormatSpec, Precedence, by_image
+from onnxval.detections.rows import ORDERS, FormatMismatch, Rows, corners, numbers, per_row, row_shape
 from onnxval.detections.sample_run import SampleRun, source, suppression_indices
 from onnxval.load.model import Value
 from onnxval.numerics.margins import widen
@@ -25,11 +25,11 @@ class Indices(Format):
     order: str
     # Outputs gathered by the indices.
     extras: list[str]
-    outputs: list[str]
-
-    name = "nms"
+    # Which of `boxes` and `scores` are outputs.
+    shown: list[str]
 
     def __post_init__(self) -> None:
+        self.outputs = [self.output, *self.extras, *self.shown]
         self.assumed = f"{self.output!r} holds NonMaxSuppression's indices"
         if self.boxes:
             self.assumed += f" into {self.boxes!r}, as {ORDERS[self.order]}"
@@ -63,7 +63,7 @@ class Indices(Format):
         return by_image(rows, images, np.ones(len(rows), bool))
 
 
-def recognise(run: SampleRun) -> Format | None:
+def recognise(run: SampleRun) -> Iterator[Format]:
     for name, array in run.tensors("output").items():
         node, column = suppression_indices(run.value(name)) or (None, None)
         whole = column is None and array.shape[-1:] == (3,)
@@ -86,9 +86,8 @@ def recognise(run: SampleRun) -> Format | None:
             for other, values in run.tensors().items()
             if other != name and node in run.selectors(other) and row_shape(values.shape, rows) is not None
         ]
-        accounted = [name, *extras, *(other for other in (boxes, scores) if other and other in run.outputs)]
-        return Indices(name, whole, boxes, scores, run.roles.get("order", order), extras, accounted)
-    return None
+        shown = [other for other in (boxes, scores) if other and other in run.outputs]
+        yield Indices("nms", name, whole, boxes, scores, run.roles.get("order", order), extras, shown)
 
 
 def _visible(run: SampleRun) -> dict[object, str]:
@@ -101,3 +100,8 @@ def _is_one_list(run: SampleRun, scores: str | None) -> bool:
     """Box indices alone say which box only if there is one image and one class."""
     array = {**run.inputs, **run.outputs}.get(scores or "")
     return array is not None and array.size == array.shape[-1]
+
+
+NMS = FormatSpec(
+    "nms", "integer indices [N, 3]", recognise, Precedence.INDICES, ("output", "boxes", "scores"), ("order",)
+)

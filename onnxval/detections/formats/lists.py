@@ -3,59 +3,54 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxval.detections.rows import (
-    DEFAULT_IOU_THRESHOLD,
-    DEFAULT_SCORE_THRESHOLD,
-    MAX_DETECTIONS,
-    ORDERS,
-    Format,
-    FormatMismatch,
-    Rows,
-    corners,
-    numbers,
-    per_row,
-)
+from onnxval.detections.formats.base import Format, FormatSpec, Precedence, by_image, is_padding, usual_cuts
+from onnxval.detections.formats.side_outputs import is_count, side_outputs, with_parts
+from onnxval.detections.rows import ORDERS, FormatMismatch, Rows, corners, numbers, per_row
 from onnxval.detections.sample_run import (
     BOX_NAME,
+    LABEL_NAME,
+    SCORE_NAME,
     SampleRun,
     ancestors,
     are_corners,
     are_scores,
+    are_whole,
     named,
     source,
 )
-from onnxval.detections.side_outputs import is_count, side_outputs
 from onnxval.load.model import Value
-from onnxval.numerics.margins import Array, widen
+from onnxval.numerics.margins import Array, is_float, widen
 
-# An unfiltered list this long is a fixed top-k, mostly background; a far longer one holds every anchor.
-FIXED_LIST_ROWS = 100
-_ALL_ANCHORS_ROWS = 1001
 _FEWEST_TELLING_ROWS = 3
-_LARGEST_BATCH = 4096
 
 
 @dataclass
 class Lists(Format):
     boxes: str
     order: str
-    # The other outputs by role: scores, labels, masks, count, indices, anchors, images.
+    # The other outputs by role: scores, labels, masks, keypoints, count, indices, anchors, images.
     roles: dict[str, str]
-    # Further outputs with a row for each detection, such as keypoints.
+    # Further outputs with a row for each detection.
     extras: list[str]
-
-    name = "boxes"
 
     def __post_init__(self) -> None:
         self.outputs = list(dict.fromkeys([self.boxes, *self.roles.values(), *self.extras]))
         others = "".join(f", {role} {name!r}" for role, name in self.roles.items())
         self.assumed = f"boxes {self.boxes!r} as {ORDERS[self.order]}{others}"
+
+    @property
+    def flag(self) -> str:
+        return f"boxes:{self.boxes},{self.roles['scores']}" if "scores" in self.roles else f"boxes:{self.boxes}"
+
+    def fits(self, outputs: Mapping[str, Value]) -> bool:
+        scores, labels = (widen(numbers(outputs, self.roles[role])) for role in ("scores", "labels"))
+        return are_scores(scores) and are_whole(labels)
 
     def read(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> list[Rows]:
         boxes = numbers(outputs, self.boxes)
@@ -64,7 +59,7 @@ class Lists(Format):
         lead = boxes.shape[:-1]
         boxes = boxes.reshape(-1, boxes.shape[-1])
         parts = {role: per_row(outputs, name, lead) for role, name in self.roles.items() if role != "count"}
-        columns = {self.boxes: boxes[:, :4]} | {name: per_row(outputs, name, lead) for name in self.extras}
+        columns = {self.boxes: boxes[:, :4]}
         batch = lead[0] if len(lead) == 2 else 1
         if "scores" in parts:
             columns[self.roles["scores"]] = parts["scores"]
@@ -79,7 +74,8 @@ class Lists(Format):
         scores, labels, anchors, images = (
             _vector(parts, role, len(boxes)) for role in ("scores", "labels", "anchors", "images")
         )
-        rows = Rows(corners(boxes[:, :4], self.order), scores, labels, anchors, parts.get("masks"), columns=columns)
+        rows = Rows(corners(boxes[:, :4], self.order), scores, labels, anchors, columns=columns)
+        rows = with_parts(rows, outputs, self.roles, self.extras, lead)
         rows = replace(rows, box_type=boxes.dtype, score_type=parts.get("scores", boxes).dtype)
         real = ~is_padding(rows)
         if "count" in self.roles:
@@ -98,8 +94,6 @@ class Batch(Format):
 
     images: list[Lists]
 
-    name = "boxes"
-
     def __post_init__(self) -> None:
         self.outputs = [name for image in self.images for name in image.outputs]
         self.assumed = f"{self.images[0].assumed}, and the same for {len(self.images) - 1} more images"
@@ -111,39 +105,31 @@ class Batch(Format):
         return [replace(r, columns=dict(zip(found[0].columns, r.columns.values(), strict=True))) for r in found]
 
 
-def recognise(run: SampleRun) -> Format | None:
+def recognise(run: SampleRun) -> Iterator[Format]:
     names = list(run.outputs)
     count = sum(_is_box_shaped(array) for array in run.floats().values())
     if count > 1 and len(names) >= 2 * count and len(names) % count == 0 and not run.roles:
         size = len(names) // count
         groups = [{name: run.outputs[name] for name in names[at : at + size]} for at in range(0, len(names), size)]
         images = [_recognise_one(replace(run, outputs=group)) for group in groups]
-        found = [image for image in images if image and image.score_threshold is None]
+        found = [image for image in images if image and image.postprocessing.score is None]
         if len(found) == count and len({tuple(image.roles) for image in found}) == 1:
-            return Batch(found)
-    return _recognise_one(run)
+            yield Batch("boxes", found)
+            return
+    if single := _recognise_one(run):
+        yield single
+        if _may_be_swapped(run, single.roles):
+            swapped = {"scores": single.roles["labels"], "labels": single.roles["scores"]}
+            yield replace(single, roles=single.roles | swapped)
 
 
-def is_padding(rows: Rows) -> Array:
-    """Rows that only fill a list up to its fixed length: no score, and all four edges alike."""
-    assert rows.boxes is not None
-    empty = (rows.boxes == rows.boxes[:, :1]).all(axis=1) & (rows.boxes[:, 0] <= 0)
-    return empty if rows.scores is None else empty & (rows.scores <= 0)
-
-
-def by_image(rows: Rows, images: Array, real: Array, batch: int = 1) -> list[Rows]:
-    if not ((images >= 0) & (images < _LARGEST_BATCH) & (images == np.rint(images)))[real].all():
-        raise FormatMismatch("an image index is not a small whole number")
-    count = max(batch, int(images[real].max(initial=0)) + 1)
-    return [rows.take(np.flatnonzero(real & (images == image))) for image in range(count)]
-
-
-def add_default_postprocessing(found: Format, run: SampleRun, name: str, rows: int) -> None:
-    """Give a list that the graph has not filtered the cuts that its caller would apply."""
-    if not run.is_filtered(name) and rows >= FIXED_LIST_ROWS:
-        found.score_threshold = DEFAULT_SCORE_THRESHOLD
-        if not run.selectors(name) and rows >= _ALL_ANCHORS_ROWS:
-            found.iou_threshold, found.limit, found.positional = DEFAULT_IOU_THRESHOLD, MAX_DETECTIONS, True
+def _may_be_swapped(run: SampleRun, roles: dict[str, str]) -> bool:
+    """In a sample without detections, scores and labels of one type differ by nothing but their names."""
+    names = [roles[role] for role in ("scores", "labels") if role in roles and role not in run.roles]
+    return len(names) == 2 and all(
+        is_float(run.outputs[name]) and not run.outputs[name].any() and not named(name, f"{SCORE_NAME}|{LABEL_NAME}")
+        for name in names
+    )
 
 
 def box_order(run: SampleRun, name: str, boxes: Array) -> str:
@@ -179,9 +165,9 @@ def _recognise_one(run: SampleRun) -> Lists | None:
         boxes = widen(shaped[name])
         roles, extras = side_outputs(run, name, boxes)
         if run.asked or _are_detections(run, name, boxes, roles):
-            found = Lists(name, box_order(run, name, boxes[..., :4]), roles, extras)
+            found = Lists("boxes", name, box_order(run, name, boxes[..., :4]), roles, extras)
             if "scores" in roles or boxes.shape[-1] == 5:
-                add_default_postprocessing(found, run, name, boxes.shape[-2])
+                found = usual_cuts(found, run, name, boxes.shape[-2])
             return found
     return None
 
@@ -209,3 +195,13 @@ def _vector(parts: dict[str, Array], role: str, count: int) -> Array | None:
     if role in parts and parts[role].size != count:
         raise FormatMismatch(f"the {role} are not one number for each box")
     return widen(parts[role]).reshape(count) if role in parts else None
+
+
+BOXES = FormatSpec(
+    "boxes",
+    "boxes [N, 4] or [B, N, 4]",
+    recognise,
+    Precedence.LISTS,
+    ("boxes", "scores", "labels", "masks", "count", "keypoints"),
+    ("order",),
+)
