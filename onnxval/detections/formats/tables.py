@@ -44,8 +44,7 @@ class Table(Format):
     def __post_init__(self) -> None:
         self.outputs = list(dict.fromkeys([self.output, *self.roles.values(), *self.extras]))
         fields = ", ".join(ORDERS[self.order] if field == "box" else field for field in self.layout)
-        maker = "" if self.name == "rows" else f"{self.name}: "
-        self.assumed = f"{maker}each row of {self.output!r} is {fields}{self.task}"
+        self.assumed = f"each row of {self.output!r} is {fields}{self.task}"
 
     @property
     def flag(self) -> str:
