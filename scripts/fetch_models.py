@@ -86,7 +86,7 @@ def resnet50(path: Path) -> Inputs:
     return export(ResNetForImageClassification.from_pretrained("microsoft/resnet-50"), coffee(224), ["logits"], path)
 
 
-def detr(path: Path) -> Inputs:
+def detr(side: int, path: Path) -> Inputs:
     """The stock loader wants timm for the backbone; transformers' own ResNet takes the same weights."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
@@ -102,7 +102,7 @@ def detr(path: Path) -> Inputs:
     )
     if loading["missing_keys"]:
         raise click.ClickException(f"DETR's checkpoint lacks {sorted(loading['missing_keys'])[:3]}")
-    return export(module, coffee(800), ["logits", "pred_boxes"], path)
+    return export(module, coffee(side), ["logits", "pred_boxes"], path)
 
 
 def _backbone_key(key: str) -> str:
@@ -113,12 +113,12 @@ def _backbone_key(key: str) -> str:
     return re.sub(r"\.downsample\.(\d)\.", lambda m: f".shortcut.{parts[m[1]]}.", key)
 
 
-def detr_int8(path: Path) -> Inputs:
+def int8_of(name: str, path: Path) -> Inputs:
     from onnxruntime.quantization import quantize_dynamic
 
-    source = path.with_name("detr.onnx")
+    source = path.with_name(f"{name}.onnx")
     if not source.exists():
-        make("detr", path.parent)
+        make(name, path.parent)
     model = onnx.load(source)
     # The quantizer infers shapes again, and trips over those that the exporter stored.
     del model.graph.value_info[:]
@@ -131,8 +131,10 @@ MAKERS: dict[str, Callable[[Path], Inputs]] = {
     "minilm": partial(minilm, "onnx/model.onnx"),
     "minilm_int8": partial(minilm, "onnx/model_quantized.onnx"),
     "resnet50": resnet50,
-    "detr": detr,
-    "detr_int8": detr_int8,
+    "detr": partial(detr, 800),
+    "detr_int8": partial(int8_of, "detr"),
+    "detr_256": partial(detr, 256),
+    "detr_256_int8": partial(int8_of, "detr_256"),
 }
 
 
