@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxval.comparison.box_pairs import Pair, with_box_iou
 from onnxval.detections import Outcome, Reader
 from onnxval.load.model import Value
 from onnxval.numerics.difference import measure
@@ -33,8 +32,6 @@ class Results:
     all_nan: bool = False
     # With `min_cosine`, that of the least similar row.
     cosine: float | None = None
-    # With `box_iou`, the detections that are the same object on both sides.
-    pairs: list[Pair] | None = None
 
     @property
     def identical(self) -> bool:
@@ -67,7 +64,6 @@ class Gate:
     reader: Reader | None = None
     atol: Mapping[str, float] = field(default_factory=dict)
     rtol: Mapping[str, float] = field(default_factory=dict)
-    box_iou: float | None = None
     min_cosine: float | None = None
 
     def compare(self, inputs: Arrays, reference: Arrays, candidate: Arrays) -> Results:
@@ -78,11 +74,9 @@ class Gate:
             name: Difference(name, 1, 1, mismatch="the twin lacks it") for name in reference if name not in candidate
         }
         cosines = {name: _lowest_cosine(*gated[name]) for name in self.embeddings(reference) if name in gated}
-        outcome, pairs, read = None, None, tuple[str, ...]()
+        outcome, read = None, tuple[str, ...]()
         if self.reader is not None:
             outcome = self.reader.compare(inputs, reference, candidate)
-            if self.box_iou is not None:
-                outcome, pairs = with_box_iou(outcome, self.reader, inputs, (reference, candidate), self.box_iou)
             # A classifier and a map read one output, which stays under the gate.
             read = tuple(self.reader.outputs or ([self.reader.output] if hasattr(self.reader, "output") else reference))
             gated = {name: pair for name, pair in gated.items() if name not in self.reader.outputs}
@@ -95,7 +89,7 @@ class Gate:
         severity = max((each.size for each in (measured | lost).values()), default=0.0)
         cosine = min(cosines.values(), default=None)
         is_void = all_nan(reference) and all_nan(candidate)
-        return Results(list((differences | lost).values()), outcome, failing, severity, read, is_void, cosine, pairs)
+        return Results(list((differences | lost).values()), outcome, failing, severity, read, is_void, cosine)
 
     def embeddings(self, outputs: Arrays) -> list[str]:
         """The outputs that `min_cosine` gates."""

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnxval.comparison import wording
-from onnxval.comparison.box_pairs import pairs_of, places_of
 from onnxval.comparison.gate import Results
-from onnxval.detections.sets import image_size
+from onnxval.detections.rows import image_size
 from onnxval.load.images import Placement
 from onnxval.load.samples import Sample
 from onnxval.numerics.boxes import iou
@@ -74,16 +73,17 @@ def _tables(results: Results) -> tuple[bytes, bytes]:
     report = results.outcome.report
     with np.errstate(all="ignore"):
         tables = _table(report.reference), _table(report.candidate)
-        pairs = pairs_of(report) if results.pairs is None else results.pairs
+        pairs = results.outcome.pairs
+        if pairs is None:  # Classes go row by row.
+            pairs = [(row, row) for row in range(min(map(len, tables)))]
         theirs, ours = np.array(pairs, np.int64).reshape(-1, 2).T
         before, after = tables[0][theirs], tables[1][ours]
         shared = np.where((before["box"] == after["box"]).all(axis=1), 1, iou(before["box"], after["box"]))
         tables[0]["iou"][theirs] = np.where(np.isfinite(before["box"]).all(axis=1), shared, np.nan)
         tables[0]["change"][theirs] = np.abs(after["score"] - before["score"])
-    for change, places in zip(report.changes, places_of(report), strict=True):
-        for table, place in zip(tables, places, strict=True):
-            if place is not None:
-                table["fate"][place] = FATES.index(change.kind)
+    fates = {id(each): change.kind for change in report.changes for each in (change.reference, change.candidate)}
+    for table, detections in zip(tables, (report.reference, report.candidate), strict=True):
+        table["fate"] = [FATES.index(fates.get(id(each), "matched")) for each in detections]
     return tables[0].tobytes(), tables[1].tobytes()
 
 

@@ -33,12 +33,14 @@ class RowChange:
 _Move = tuple[str, float | None]
 
 
-def find_changes(reference: Rows, candidate: Rows, pairs: Pairs, pixel: float) -> tuple[list[RowChange], Pairs]:
-    """The changes, and the pairs that did not change."""
+def find_changes(
+    reference: Rows, candidate: Rows, pairs: Pairs, pixel: float, box_iou: float | None = None
+) -> tuple[list[RowChange], Pairs]:
+    """The changes, and the pairs that did not change. With `box_iou`, a box has moved if its IoU is below that."""
     found = [RowChange("dropped", row, None) for row in unpaired(len(reference), pairs.reference).tolist()]
     found += [RowChange("added", None, row) for row in unpaired(len(candidate), pairs.candidate).tolist()]
     first, second = reference.take(pairs.reference), candidate.take(pairs.candidate)
-    parts = _box_moves(first, second, pixel), _mask_moves(first, second), _keypoint_moves(first, second, pixel)
+    parts = _box_moves(first, second, pixel, box_iou), _mask_moves(first, second), _keypoint_moves(first, second, pixel)
     other_label = relabelled(first, second)
     changed = sorted(set(np.flatnonzero(other_label).tolist()).union(*parts))
     for at in changed:
@@ -56,15 +58,21 @@ def unpaired(count: int, paired: Array) -> Array:
     return np.delete(np.arange(count), paired)
 
 
-def _box_moves(first: Rows, second: Rows, pixel: float) -> dict[int, _Move]:
+def _box_moves(first: Rows, second: Rows, pixel: float, box_iou: float | None) -> dict[int, _Move]:
     if first.boxes is None or second.boxes is None:
         return {}
     before, after = first.outlines, second.outlines
     shifts, moves = shift(before, after), dict[int, _Move]()
-    for at in np.flatnonzero(shifts > allowed_shift(first, second, pixel)).tolist():
+    has_moved = shifts > allowed_shift(first, second, pixel)
+    if box_iou is not None:
+        # A box without area has no IoU, so the usual rule stands for it.
+        overlaps = overlap(before, after)
+        has_moved = np.where(overlaps > 0, (overlaps < box_iou) & (shifts > 0), has_moved)
+    for at in np.flatnonzero(has_moved).tolist():
         iou = float(overlap(before[at], after[at]))
         if first.rotated is None:
             detail = f"{_length(shifts[at], pixel)} to {wording.place(second.detection(at, 0, {}))}"
+            detail += f", IoU {iou:.4g}" * (box_iou is not None)
         else:
             angles = "{:.1f}° to {:.1f}°".format(*np.degrees([before[at, 4], after[at, 4]]))
             detail = f"a corner moved {_length(shifts[at], pixel)}, angle {angles}, rotated IoU {iou:.3f}"

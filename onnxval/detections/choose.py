@@ -33,6 +33,7 @@ def choose_reader(
     spec: str | None = None,
     score_threshold: float | None = None,
     iou_threshold: float | None = None,
+    box_iou: float | None = None,
 ) -> Reader | None:
     """The reader that `spec` names or, without one, that the model and one sample's outputs bear out."""
     if score_threshold is not None and not np.isfinite(score_threshold):
@@ -57,6 +58,9 @@ def choose_reader(
             f"--score-threshold and --iou-threshold have nothing to apply to in {_shapes(run)}: "
             "name the format with --detections"
         )
+    for each in reader.readers if isinstance(reader, RivalReadings) else [reader]:
+        if isinstance(each, SetReader):
+            each.box_iou = box_iou
     return reader
 
 

@@ -28,7 +28,7 @@ class Pairs:
     candidate: Array
 
 
-def pair_up(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
+def pair_up(reference: Rows, candidate: Rows, pixel: float, box_iou: float | None = None) -> Pairs:
     """The assignment with the most unchanged detections and, after that, the most overlap."""
     if reference.boxes is None or candidate.boxes is None:
         return _pair_by_key(*(list(zip(_labels(r), r.anchors, strict=True)) for r in (reference, candidate)))  # type: ignore[arg-type]
@@ -37,7 +37,7 @@ def pair_up(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
     finite = reference.finite(), candidate.finite()
     sound = np.flatnonzero(finite[0]), np.flatnonzero(finite[1])
     broken = np.flatnonzero(~finite[0]), np.flatnonzero(~finite[1])
-    by_overlap = _assign_in_parts(reference.take(sound[0]), candidate.take(sound[1]), pixel)
+    by_overlap = _assign_in_parts(reference.take(sound[0]), candidate.take(sound[1]), pixel, box_iou)
     by_damage = _pair_by_key(_damage(reference.take(broken[0])), _damage(candidate.take(broken[1])))
     first = np.concatenate([sound[0][by_overlap.reference], broken[0][by_damage.reference]])
     second = np.concatenate([sound[1][by_overlap.candidate], broken[1][by_damage.candidate]])
@@ -98,15 +98,15 @@ def _alike_in_order(reference: Rows, candidate: Rows, pixel: float) -> bool:
     )
 
 
-def _assign_in_parts(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
+def _assign_in_parts(reference: Rows, candidate: Rows, pixel: float, box_iou: float | None) -> Pairs:
     """Thousands of boxes are paired within each label first, so that no matrix holds every pair."""
     if len(reference) * len(candidate) <= _LARGEST_MATRIX:
-        return _assign(reference, candidate, pixel)
+        return _assign(reference, candidate, pixel, box_iou)
     labels = _labels(reference), _labels(candidate)
     partners = np.full(len(reference), -1)
 
     def assign(first: Array, second: Array) -> None:
-        pairs = _assign(reference.take(first), candidate.take(second), pixel)
+        pairs = _assign(reference.take(first), candidate.take(second), pixel, box_iou)
         partners[first[pairs.reference]] = second[pairs.candidate]
 
     for label in np.intersect1d(*labels):
@@ -115,10 +115,12 @@ def _assign_in_parts(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
     return Pairs(np.flatnonzero(partners >= 0), partners[partners >= 0])
 
 
-def _assign(reference: Rows, candidate: Rows, pixel: float) -> Pairs:
+def _assign(reference: Rows, candidate: Rows, pixel: float, box_iou: float | None) -> Pairs:
     first, second = reference.outlines[:, None], candidate.outlines[None, :]
     overlaps = overlap(first, second)
     in_place = shift(first, second) <= allowed_shift(reference, candidate, pixel)[:, None]
+    if box_iou is not None:
+        in_place |= overlaps >= box_iou
     possible = in_place | (overlaps >= SAME_OBJECT_IOU)
     if reference.rotated is not None:
         # A box that turned on the spot is still the same object.

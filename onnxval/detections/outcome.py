@@ -27,6 +27,9 @@ class Outcome:
     # several kinds of number, its scores and further columns follow as "NAME (scores)" and "NAME (other columns)".
     aligned: dict[str, tuple[Value, Value]] = field(default_factory=dict)
 
+    # The boxes that are the same object, changed or not, as places in the report's `reference` and `candidate`.
+    pairs: list[tuple[int, int]] | None = None
+
     @property
     def changed(self) -> bool:
         return bool(self.report.changes)

@@ -86,6 +86,14 @@ class Rows:
         arrays: dict[str, Any] = {name: a[indices] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
         return replace(self, **arrays, columns={name: column[indices] for name, column in self.columns.items()})
 
+    def holds_boxes(self, column: str) -> bool:
+        """Whether these of the model's own numbers are the boxes, and nothing else."""
+        own = self.columns.get(column)
+        if own is None or self.boxes is None or own.shape != self.boxes.shape:
+            return False
+        boxes = self.boxes if self.rotated is None else corners(self.rotated[:, :4], "cxcywh")
+        return any(np.array_equal(corners(own, order), boxes, equal_nan=True) for order in ORDERS)
+
     def finite(self) -> Array:
         marks = np.ones(len(self), bool) if self.boxes is None else np.isfinite(self.boxes).all(axis=1)
         return np.asarray(marks if self.scores is None else marks & np.isfinite(self.scores))

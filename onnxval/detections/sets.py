@@ -33,6 +33,8 @@ class SetReader:
     asked: bool = False
     # False until a detection has shown that the format reads the model rightly.
     proven: bool = True
+    # Where the user gave one, the IoU below which a box has moved.
+    box_iou: float | None = None
 
     @property
     def outputs(self) -> list[str]:
@@ -60,10 +62,17 @@ class SetReader:
         return {name: (reference.get(name), candidate.get(name)) for name in self.outputs}
 
     def _compare(self, inputs: Values, *outputs: Values) -> Outcome:
-        outcome = Outcome(DetectionReport(self.format.name, self.assumed))
+        outcome = Outcome(DetectionReport(self.format.name, self.assumed), pairs=[])
         report, images = outcome.report, self._read(inputs, *outputs)
         unchanged = [self._compare_image(outcome, image, rows, inputs) for image, rows in enumerate(images)]
         outcome.aligned = _joined(unchanged)
+        if self.box_iou is not None:
+            sides = [reference for reference, _ in images if len(reference)]
+            outcome.aligned = {
+                name: pair
+                for name, pair in outcome.aligned.items()
+                if not all(rows.holds_boxes(name) for rows in sides)
+            }
         if reason := self._why_every_row(report):
             report.assumed = self._line(f"{reason}, so every row was compared as numbers")
             if self.format.positional:
@@ -119,9 +128,12 @@ class SetReader:
 
         report = outcome.report
         before, after = ([side.detection(row, image, self.names) for row in range(len(side))] for side in chosen)
+        pairs = pair_up(reference, candidate, pixel, self.box_iou)
+        listed = (pairs.reference + len(report.reference)).tolist(), (pairs.candidate + len(report.candidate)).tolist()
+        outcome.pairs = [*(outcome.pairs or ()), *zip(*listed, strict=True)]
         report.reference += before
         report.candidate += after
-        changes, same = find_changes(reference, candidate, pair_up(reference, candidate, pixel), pixel)
+        changes, same = find_changes(reference, candidate, pairs, pixel, self.box_iou)
         for found in changes:
             first, second = found.reference, found.candidate
             sides = None if first is None else before[first], None if second is None else after[second]

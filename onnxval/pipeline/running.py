@@ -42,13 +42,13 @@ class OpenSides:
     def __init__(self, request: Request, models: Models, runners: list[Runner], scope: Scope):
         self.request, self.models, self.runners, self.scope = request, models, runners, scope
         self.reference = runners[0]
-        self._gate = Gate(None, *request.tolerances, request.gates.box_iou, request.gates.min_cosine)
+        self._gate = Gate(None, *request.tolerances, request.gates.min_cosine)
         self._pairing = pair_graphs(models.original.graph, models.twin.graph, models.twin is not models.original)
 
     def choose_reader(self, inputs: Arrays, outputs: Arrays) -> None:
         """From the reference's outputs for the first sample. Raises if an option has nothing to apply to."""
         request, gates = self.request, self.request.gates
-        choice = request.detections, request.score_threshold, request.iou_threshold
+        choice = request.detections, request.score_threshold, request.iou_threshold, gates.box_iou
         reader = choose_reader(self.models.original, inputs, outputs, *choice)
         # Whoever asks for cosines has embeddings, whatever else they may look like.
         if gates.min_cosine is not None and getattr(reader, "guessed", False):

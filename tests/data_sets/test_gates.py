@@ -128,7 +128,7 @@ def gated(box_iou, shift, **first_row):
     candidate["boxes"][0, ::2] += shift
     for name, value in first_row.items():
         candidate[name][0] = value
-    return Gate(choose_reader(load_model(parse(INSTANCES)), {}, PARTS), box_iou=box_iou).compare({}, PARTS, candidate)
+    return Gate(choose_reader(load_model(parse(INSTANCES)), {}, PARTS, box_iou=box_iou)).compare({}, PARTS, candidate)
 
 
 @pytest.mark.parametrize(
