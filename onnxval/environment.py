@@ -10,6 +10,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+_RARE_COLLECTIONS = 50_000, 10, 10
+
 
 def quiet_onnxruntime() -> None:
     """ORT's telemetry would hear of the user's models, and leaves a log in the temporary folder for each process."""
@@ -26,7 +28,8 @@ def start_gpu_meanwhile() -> None:
     """Import torch and start CUDA in a thread, while this process loads a model or waits for its workers."""
 
     def start() -> None:
-        with suppress(Exception):  # The first audit meets the same failure, and reports it.
+        # The first audit meets the same failure, and reports it.
+        with suppress(Exception), collector_paused():
             importlib.import_module("onnxval.numerics.device").started_device()
 
     if has_gpu():
@@ -39,6 +42,11 @@ def tune_torch() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def collect_rarely() -> None:
+    """For a process of our own. The collector would keep walking a graph's many long-lived objects."""
+    gc.set_threshold(*_RARE_COLLECTIONS)
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Importing torch makes many objects and no garbage, yet sets off one collection after another."""
@@ -47,5 +55,7 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_threshold() == _RARE_COLLECTIONS:
+            gc.freeze()
         if was_enabled:
             gc.enable()

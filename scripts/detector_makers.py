@@ -231,7 +231,9 @@ class DecodedHead(nn.Module):
             for y, x in np.ndindex(*map(int, level.shape[2:]))
         ]
         centres, strides = torch.tensor(cells).split([2, 1], 1)
-        distances, logits = self.last(torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2)).split([4, CLASSES], 2)
+        distances, logits = self.last(torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2)).split(
+            [4, CLASSES], 2
+        )
         distances = 1 + 3 * distances.sigmoid()
         return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], 2) * strides, logits.sigmoid()
 

@@ -25,6 +25,11 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
 
 
+def require_path(path: Path) -> None:
+    with reading(path):
+        path.stat()
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
     with reading(path), path.open("rb") as file:

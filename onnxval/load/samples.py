@@ -17,7 +17,7 @@ from onnxval.errors import InputError
 from onnxval.load import polygraphy
 from onnxval.load.data_sets import data_files, data_set_folders, read_values
 from onnxval.load.fit import fit_inputs, shape_text
-from onnxval.load.folders import file_of, files_in, reading
+from onnxval.load.folders import file_of, files_in, require_path
 from onnxval.load.image_inputs import ImageInputs
 from onnxval.load.images import IMAGE_SUFFIXES, Placement, read_image
 from onnxval.load.model import Model, Value
@@ -188,8 +188,7 @@ def _from_script(script: str | os.PathLike[str]) -> _Origin:
 
 
 def _from_path(model: Model, path: Path, shapes: _Shapes, recipe: Recipe | None) -> _Origin:
-    with reading(path):
-        path.stat()
+    require_path(path)
     if path.is_dir():
         return _from_folder(model, path, shapes, recipe)
     suffix = path.suffix.lower()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onnxval.comparison.acceptance import Gates, Share
 from onnxval.errors import InputError
+from onnxval.load.folders import require_path
 from onnxval.load.tolerances import parse_tolerances
 from onnxval.runtimes import Kernels, Provider, Runtime, parse_providers
 from onnxval.runtimes.registry import DEFAULT_PROVIDERS
@@ -78,6 +79,8 @@ class Request:
             raise InputError("--repeat must be at least 1")
         if self.inspect not in (None, "all") and not (isinstance(self.inspect, Integral) and self.inspect >= 0):
             raise InputError(f"--inspect takes a number of samples or 'all', not {self.inspect!r}")
+        if isinstance(self.inputs, str | os.PathLike):
+            require_path(Path(self.inputs))
 
     @functools.cached_property
     def gates(self) -> Gates:

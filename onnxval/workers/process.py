@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxval.errors import InputError, ProviderError
-from onnxval.workers.wire import Wire, shared_memory
+from onnxval.workers.wire import CurrentNode, Wire, shared_memory
 
 _MOST_IDLE = 6
 _PIPE_BYTES = 1 << 20
@@ -33,6 +33,7 @@ class Worker:
         self._started = time.time()
         self._timed_out = False
         self._turn = threading.Lock()
+        self._node = CurrentNode(self.scratch)
         shared = shared_memory()
         passed = [] if shared is None else [shared]
         self._process = subprocess.Popen(
@@ -67,7 +68,7 @@ class Worker:
         timeout: float | None = None,
         on_step: Callable[[int, int], None] | None = None,
     ) -> Any:
-        """Before it answers, the worker may say which node it is about to run, and how far an audit has come."""
+        """Before it answers, the worker may say how far an audit has come."""
         with self._turn:
             return self._call(method, arguments, timeout, on_step)
 
@@ -75,17 +76,16 @@ class Worker:
         self, method: str, arguments: tuple[Any, ...], timeout: float | None, on_step: Callable[[int, int], None] | None
     ) -> Any:
         watchdog = threading.Timer(timeout or 0, self._give_up)
-        node = None
+        self._node.set("")
         try:
             if timeout:
                 watchdog.start()
             self._wire.send([method, arguments])
             while "result" not in (reply := self._wire.receive()) and "error" not in reply:
-                node = reply.get("at", node)
-                if "step" in reply and on_step is not None:
+                if on_step is not None:
                     on_step(*reply["step"])
         except (EOFError, OSError, ValueError):
-            raise self._death(node, timeout) from None
+            raise self._death(self._node.get(), timeout) from None
         except BaseException:
             self.stop()  # A message was cut short, so the pipe is of no further use.
             raise

@@ -17,12 +17,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxval.audit.findings import Audit, Scope
-from onnxval.environment import collector_paused, start_gpu_meanwhile
+from onnxval.environment import collect_rarely, collector_paused, start_gpu_meanwhile
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.values import Value
 from onnxval.runtimes import Arrays, Provider, Run, Runtime, Session, Side, parse_provider
 from onnxval.runtimes.registry import runtime_class
-from onnxval.workers.wire import Wire, size_of
+from onnxval.workers.wire import CurrentNode, Wire, size_of
 
 _SECONDS_BETWEEN_STEPS = 0.2
 _BATCH_BYTES = 16 << 20
@@ -44,8 +44,8 @@ class _Loaded:
 class Server:
     """Each public method is a request that `remote.py` can make. `tell` sends word ahead of the answer."""
 
-    def __init__(self, tell: Callable[[dict[str, Any]], None]):
-        self._tell = tell
+    def __init__(self, tell: Callable[[dict[str, Any]], None], on_node: Callable[[str], None]):
+        self._tell, self._on_node = tell, on_node
         self._told = 0.0
         self._handles = itertools.count()
         self._provider: Provider
@@ -58,7 +58,7 @@ class Server:
         # Cached bytecode misses an edit made within the same second, and would litter the user's folder.
         sys.dont_write_bytecode |= kernels is not None
         runtime = parse_provider(provider, kernels, libraries)
-        runtime.on_node = lambda node: self._tell({"at": node})
+        runtime.on_node = self._on_node
         self._provider = Provider(runtime)
         self._provider.on_step = self._tell_step
         return self._provider.info()
@@ -152,11 +152,12 @@ def serve(provider: str, scratch: str, shared: int | None = None) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     tempfile.tempdir = scratch
+    collect_rarely()
     # If a library cannot be imported, `open` meets the same failure and explains it.
     with collector_paused(), contextlib.suppress(Exception):
         for module in runtime_class(provider).preloaded_modules:
             importlib.import_module(module)
-    server = Server(wire.send)
+    server = Server(wire.send, CurrentNode(scratch).set)
     try:
         while True:
             method, arguments = wire.receive()

@@ -20,6 +20,7 @@ from onnxval.audit import findings
 from onnxval.runtimes.session import as_array
 
 _SHARED_BYTES = 32 << 20
+_NAME_BYTES = 4096
 # The only classes that a message can name, so that nothing like unpickling takes place.
 _RECORDS = {
     name: kind for module in (report, findings) for name, kind in vars(module).items() if dataclasses.is_dataclass(kind)
@@ -38,6 +39,22 @@ def shared_memory() -> int | None:
         os.close(descriptor)
         return None
     return descriptor
+
+
+class CurrentNode:
+    """The node that a worker is about to run, in a file that outlives its crash. A message for each would be slow."""
+
+    def __init__(self, folder: str | os.PathLike[str]):
+        with open(os.path.join(folder, "node"), "a+b") as file:
+            file.truncate(_NAME_BYTES)
+            self._area = mmap.mmap(file.fileno(), _NAME_BYTES)
+
+    def set(self, name: str) -> None:
+        text = name.encode()[: _NAME_BYTES - 1] + b"\0"
+        self._area[: len(text)] = text
+
+    def get(self) -> str | None:
+        return self._area[: self._area.find(b"\0", 0)].decode(errors="replace") or None
 
 
 class Wire:
