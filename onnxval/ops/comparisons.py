@@ -29,6 +29,7 @@ from onnxval.ops.core.decision import Decision, Observed, is_score_of
 from onnxval.ops.core.element_types import TRITON_FLOATS, covering, indexed, moved, require
 from onnxval.ops.core.estimates import Estimate
 from onnxval.ops.core.formulas import binary_formula, unary_formula
+from onnxval.ops.core.readings import int64_compared_by_halves
 from onnxval.ops.core.record import Op, Triton
 from onnxval.ops.elementwise import folded, of_one_input
 from onnxval.report import Detection, Flip
@@ -176,7 +177,7 @@ OPS = [
     _comparison("LessOrEqual", folded(torch.le), triton=binary_formula("less_or_equal")),
     _comparison("Greater", folded(torch.gt), triton=binary_formula("greater")),
     _comparison("GreaterOrEqual", folded(torch.ge), triton=binary_formula("greater_or_equal")),
-    _step("Sign", sign, since=9, triton=unary_formula("sign")),
+    _step("Sign", sign, since=9, departure=int64_compared_by_halves, triton=unary_formula("sign")),
     _step("ThresholdedRelu", thresholded_relu, triton=unary_formula("thresholded_relu", alpha=1.0)),
     Op("NonZero", non_zero, since=9, types=indexed, allowance=exact_only, decision=Decision(_flips, selects_rows=True)),
     Op("IsNaN", of_one_input(torch.isnan), allowance=_class_allowance),

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from onnxval.numerics.convert import to_numpy, to_torch
 from onnxval.numerics.difference import as_numbers, is_float
 from onnxval.ops.core.allowances import (
     DIVIDED,
@@ -22,8 +24,9 @@ from onnxval.ops.core.allowances import (
 )
 from onnxval.ops.core.call import Call, Rule, sensitivity, total
 from onnxval.ops.core.element_types import moved, require, tensors_only, widen
-from onnxval.ops.core.estimates import UNIT, Estimate, half_unit
+from onnxval.ops.core.estimates import HALF_TYPES, UNIT, Estimate, half_unit
 from onnxval.ops.core.formulas import binary_formula, unary_formula
+from onnxval.ops.core.readings import int64_compared_by_halves, int64_through_float64, open_on_overflow
 from onnxval.ops.core.record import Op, Trait, Triton
 from onnxval.ops.core.sums import weighted_sum
 
@@ -66,7 +69,9 @@ def div(a: Tensor, b: Tensor) -> Tensor:
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     if not a.is_floating_point():
         return (torch.fmod if fmod else torch.remainder)(a, _safe_divisor(b))
-    return torch.fmod(a, b) if fmod else torch.remainder(a, b).copysign(b)
+    # torch's vectorised remainder is NaN where the quotient overflows.
+    with np.errstate(all="ignore"):
+        return to_torch(np.asarray((np.fmod if fmod else np.remainder)(to_numpy(a), to_numpy(b))), a.device)
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
@@ -158,6 +163,15 @@ def _extreme_allowance(call: Call) -> Estimate:
     )
 
 
+def _clip_allowance(call: Call) -> Estimate:
+    result = _extreme_allowance(call)
+    if call.dtype in HALF_TYPES:
+        # A missing bound is the largest number of the graph's type, not of the float32 in which halves are held.
+        largest = torch.finfo(HALF_TYPES[call.dtype]).max
+        result.held = torch.where(call[0].held.isinf(), result.held.clamp(-largest, largest), result.held)
+    return result
+
+
 def _tan_allowance(call: Call) -> Estimate:
     """A quotient of a sine and a cosine, each with an absolute error."""
     value = call.run(call.values)[0]
@@ -172,7 +186,7 @@ def _power_allowance(call: Call) -> Estimate:
     value = call.run(call.values)[0]
     if not is_float(value):
         require(call.is_exact, "an allowance through an integer power")
-        return call.unrounded(value)
+        return open_on_overflow(call.unrounded(value), call[0].held.double().pow(call[1].held.double()))
     size = value.abs()
     own = torch.xlogy(size, size).abs_().mul_(4)
     if call.node.op_type == "Pow":
@@ -193,6 +207,10 @@ def _sum_allowance(call: Call) -> Estimate:
 def _zero_divisor(call: Call) -> str | None:
     divisor = call[1].held
     return "integer division by zero" if not is_float(divisor) and not as_numbers(divisor).all() else None
+
+
+def _mod_departure(call: Call) -> str | None:
+    return int64_through_float64(call) if call.attributes.get("fmod") else None
 
 
 def _fold_in_triton(formula: str, *inputs: Tensor, average: bool = False) -> Tensor:
@@ -225,7 +243,7 @@ def _arithmetic(op_type: str, semantics: Callable[..., Tensor], allowance: Rule,
     return Op(op_type, semantics, allowance=allowance, triton=triton, traits=Trait.FOLDS_INTO_WEIGHTS, **fields)
 
 
-_extreme = partial(Op, allowance=_extreme_allowance, undefined=nan_input)
+_extreme = partial(Op, allowance=_extreme_allowance, undefined=nan_input, departure=int64_compared_by_halves)
 _bitwise = partial(Op, since=18, types=moved, allowance=exact_only)
 
 ADD = _arithmetic("Add", folded(torch.add), _add_allowance)
@@ -234,13 +252,13 @@ OPS = [
     _arithmetic("Sub", folded(torch.sub), _add_allowance),
     _arithmetic("Mul", folded(torch.mul), _mul_allowance),
     _arithmetic("Div", div, _div_allowance, undefined=_zero_divisor),
-    Op("Mod", mod, since=10, allowance=_mod_allowance, undefined=_zero_divisor),
-    Op("Pow", power, allowance=_power_allowance, triton=binary_formula("pow")),
+    Op("Mod", mod, since=10, allowance=_mod_allowance, undefined=_zero_divisor, departure=_mod_departure),
+    Op("Pow", power, allowance=_power_allowance, departure=int64_through_float64, triton=binary_formula("pow")),
     Op("Sum", folded(torch.add), allowance=_sum_allowance, triton=Triton(partial(_fold_in_triton, "add"))),
     Op("Mean", mean, allowance=_sum_allowance, triton=Triton(partial(_fold_in_triton, "add", average=True))),
     _extreme("Max", folded(torch.maximum), triton=Triton(partial(_fold_in_triton, "max"))),
     _extreme("Min", folded(torch.minimum), triton=Triton(partial(_fold_in_triton, "min"))),
-    _extreme("Clip", clip, types=tensors_only, triton=Triton(_clip_in_triton)),
+    _extreme("Clip", clip, types=tensors_only, allowance=_clip_allowance, triton=Triton(_clip_in_triton)),
     _unary("Abs", change_sign),
     _unary("Neg", change_sign),
     _unary("Reciprocal", _div_allowance),

@@ -18,6 +18,7 @@ from onnxval.ops.core.choices import adopted, fits, open_indices
 from onnxval.ops.core.element_types import require
 from onnxval.ops.core.estimates import Estimate
 from onnxval.ops.core.geometry import Window, along, window
+from onnxval.ops.core.readings import maximum_of_minus_infinity
 from onnxval.ops.core.record import Op, Triton
 from onnxval.ops.core.sums import weighted_sum
 
@@ -75,6 +76,13 @@ def average_pool(x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: i
     return _pooled(x, sliding, 0, torch.add) / _average_divisors(x.shape[2:], sliding, count_include_pad).to(x)
 
 
+def whole_window_average(
+    x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 1, **placing: Any
+) -> Tensor:
+    """As `average_pool` with its padding counted, but also what ceil_mode adds beyond that."""
+    return _pooled(x, _pool_window(x, kernel_shape, **placing), 0, torch.add) / math.prod(kernel_shape)
+
+
 def lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **placing: Any) -> Tensor:
     return _pooled(x.abs() ** p, _pool_window(x, kernel_shape, **placing), 0, torch.add) ** (1 / p)
 
@@ -113,6 +121,16 @@ def _chosen_maximum(call: Call, estimates: Sequence[Estimate], observed: Sequenc
     return [pooled, adopted(estimates[1].held, indices, valid, bool((maxima > 1).any()))]
 
 
+def _dilated_same(call: Call) -> str | None:
+    given = call.attributes
+    widened = (
+        step > 1 and size > 1 for step, size in zip(given.get("dilations", ()), given["kernel_shape"], strict=False)
+    )
+    if not given.get("auto_pad", "").startswith("SAME") or not any(widened):
+        return None
+    return f"ONNX Runtime's {call.node.op_type} leaves the dilations out of SAME padding. Explicit pads work."
+
+
 def _pool_in_triton(
     mode: str, x: Tensor, kernel_shape: Sequence[int], count_include_pad: int = 0, ceil_mode: int = 0, **placing: Any
 ) -> Tensor:
@@ -135,8 +153,15 @@ OPS = [
         allowance=_max_allowance,
         choice=_chosen_maximum,
         undefined=nan_input,
+        departure=lambda call: _dilated_same(call) or maximum_of_minus_infinity(call),
         triton=Triton(_max_pool_in_triton),
     ),
-    Op("AveragePool", average_pool, allowance=_average_allowance, triton=Triton(partial(_pool_in_triton, "average"))),
-    Op("LpPool", lp_pool, since=2),
+    Op(
+        "AveragePool",
+        average_pool,
+        allowance=_average_allowance,
+        departure=_dilated_same,
+        triton=Triton(partial(_pool_in_triton, "average")),
+    ),
+    Op("LpPool", lp_pool, since=2, departure=_dilated_same),
 ]

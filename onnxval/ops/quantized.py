@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,8 +21,9 @@ from onnxval.ops.core.decision import Decision, Observed
 from onnxval.ops.core.element_types import require, widen
 from onnxval.ops.core.estimates import Estimate, half_unit
 from onnxval.ops.core.geometry import along
+from onnxval.ops.core.readings import either
 from onnxval.ops.core.record import MICROSOFT, Op, Trait
-from onnxval.ops.pooling import average_pool
+from onnxval.ops.pooling import average_pool, whole_window_average
 from onnxval.ops.quantization import (
     FUSED_STEPS,
     RESCALED,
@@ -185,6 +188,17 @@ def _unary(op_type: str, function: Any, known: set[str]) -> Op:
     return _requantizing(op_type, unary, output_scale=3)
 
 
+def _chosen_divisor(call: Call, estimates: Sequence[Estimate], observed: Sequence[Any]) -> list[Estimate]:
+    if not (call.attributes.get("ceil_mode") and call.attributes.get("count_include_pad")):
+        return list(estimates)
+    whole = replace(call, op=_unary(call.node.op_type, whole_window_average, _POOLING)).estimate()
+    return either(
+        (estimates, "as AveragePool does, it does not count what ceil_mode adds beyond the padding"),
+        (whole, "as ONNX Runtime's quantized kernel does, it counts what ceil_mode adds beyond the padding"),
+        observed,
+    )
+
+
 def known_by_name(domain: str, op_type: str) -> Op | None:
     """What the name says of a quantized operator that has no record, such as QLinearSoftmax."""
     if op_type.startswith("QLinear") and domain in ("", MICROSOFT):
@@ -202,6 +216,6 @@ OPS = [
     _binary("QLinearMul", torch.mul),
     _unary("QLinearSigmoid", torch.sigmoid, set()),
     _unary("QLinearLeakyRelu", leaky_relu, {"alpha"}),
-    _unary("QLinearAveragePool", average_pool, _POOLING),
+    replace(_unary("QLinearAveragePool", average_pool, _POOLING), choice=_chosen_divisor),
     _unary("QLinearGlobalAveragePool", global_average_pool, {"channels_last"}),
 ]

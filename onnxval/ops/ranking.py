@@ -20,8 +20,9 @@ from onnxval.ops.core.call import Call, distance
 from onnxval.ops.core.choices import adopted, fits, open_indices
 from onnxval.ops.core.cutting import Axes, Cut, attribute, input_ranks
 from onnxval.ops.core.decision import Decision, Observed, is_score_of
-from onnxval.ops.core.element_types import indexed
+from onnxval.ops.core.element_types import indexed, require
 from onnxval.ops.core.estimates import Estimate
+from onnxval.ops.core.readings import negative_axis_of_empty, open_where
 from onnxval.ops.core.record import Op
 from onnxval.ops.softmax import over_rows
 from onnxval.report import Detection, Flip
@@ -49,6 +50,13 @@ def hardmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
         return torch.zeros_like(rows).scatter(axis, rows.argmax(axis, keepdim=True), 1)
 
     return over_rows(mark_largest, x, axis, opset)
+
+
+def _hardmax_allowance(call: Call) -> Estimate:
+    require(call.is_exact, "an allowance through Hardmax")
+    x, layout = call[0].held, (call.attributes.get("axis"), call.node.version or 13)
+    unordered = over_rows(lambda rows, axis: rows.any(axis, keepdim=True).expand_as(rows), x.isnan(), *layout)
+    return open_where(call.unrounded(call.run(call.helds)[0]), unordered)
 
 
 def _reach(x: Estimate, axis: int) -> Tensor:
@@ -252,7 +260,13 @@ def _refit_count(node: onnx.NodeProto, cut: Cut) -> None:
 
 _SELECTION = Decision(_flips, _near_flips, selects_rows=True)
 _arg = partial(
-    Op, types=indexed, allowance=_position_allowance, choice=_chosen_position, undefined=nan_input, decision=_SELECTION
+    Op,
+    types=indexed,
+    allowance=_position_allowance,
+    choice=_chosen_position,
+    undefined=nan_input,
+    departure=lambda call: negative_axis_of_empty(call, [call.attributes.get("axis", 0)]),
+    decision=_SELECTION,
 )
 
 OPS = [
@@ -269,5 +283,5 @@ OPS = [
     ),
     _arg("ArgMax", _position(torch.argmax)),
     _arg("ArgMin", _position(torch.argmin)),
-    Op("Hardmax", hardmax, undefined=nan_input, decision=Decision(_flips, _near_flips)),
+    Op("Hardmax", hardmax, allowance=_hardmax_allowance, undefined=nan_input, decision=Decision(_flips, _near_flips)),
 ]

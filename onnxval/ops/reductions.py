@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,18 @@ from torch import Tensor
 from onnxval.numerics.difference import is_float
 from onnxval.ops.core.allowances import nan_input
 from onnxval.ops.core.call import Call, Rule, total
+from onnxval.ops.core.choices import fits
 from onnxval.ops.core.cutting import WITH_SETTINGS
 from onnxval.ops.core.element_types import first_float, require
 from onnxval.ops.core.estimates import Estimate
-from onnxval.ops.core.geometry import positive_axes, positive_axis
+from onnxval.ops.core.geometry import ints, positive_axes, positive_axis
+from onnxval.ops.core.readings import (
+    int64_compared_by_halves,
+    int64_through_float64,
+    maximum_of_minus_infinity,
+    negative_axis_of_empty,
+    open_on_overflow,
+)
 from onnxval.ops.core.record import Op, Triton
 from onnxval.ops.core.sums import sum_error, sum_over, weighted_sum
 
@@ -88,12 +96,26 @@ def _reduced_axes(call: Call) -> list[int]:
     return _reduction_axes(rank, axes, call.attributes.get("noop_with_empty_axes", 0))
 
 
+def _of_integers(call: Call, value: Tensor) -> Estimate:
+    x = call[0]
+    require(x.is_exact, "an allowance through a reduction of integers")
+    real = call.run(call.helds, {0: x.held.double()})[0]
+    if call.node.op_type == "ReduceMean":
+        real = real * math.prod(x.held.shape[axis] for axis in _reduced_axes(call))
+    return open_on_overflow(call.unrounded(value), real)
+
+
+def _departure(call: Call) -> str | None:
+    axes = ints(call.attributes.get("axes") if call.optional(1) is None else call[1].held)
+    compares = call.node.op_type in ("ReduceMax", "ReduceMin")
+    return negative_axis_of_empty(call, axes) or (int64_compared_by_halves if compares else int64_through_float64)(call)
+
+
 def _sum_allowance(call: Call) -> Estimate:
     x, op_type, axes = call[0], call.node.op_type, _reduced_axes(call)
     value = call.run(call.values)[0]
     if not is_float(value):
-        require(x.is_exact, "an allowance through a reduction of integers")
-        return call.unrounded(value)
+        return _of_integers(call, value)
     terms, carried = x.held.abs() if op_type == "ReduceL1" else x.held, x.allowance
     if op_type in ("ReduceSumSquare", "ReduceL2"):
         terms, carried = terms.square(), None if carried is None else carried * (2 * terms.abs() + carried)
@@ -109,6 +131,13 @@ def _sum_allowance(call: Call) -> Estimate:
     return call.result(value, error, call.units(6), nan_is_open=op_type == "ReduceMean" and terms.numel() == 0)
 
 
+def _chosen_mean_of_nothing(call: Call, estimates: Sequence[Estimate], observed: Sequence[Any]) -> list[Estimate]:
+    if call[0].held.numel() or not fits(estimates[0], observed[0]):
+        return list(estimates)
+    reading = f"it gives {observed[0].flatten()[0].item():g} as the mean of no elements, which ONNX leaves undefined"
+    return [Estimate(observed[0], estimates[0].dtype, reading=reading)]
+
+
 def _log_sum_exp_allowance(call: Call) -> Estimate:
     x, axes = call[0], _reduced_axes(call)
     require(is_float(x.held) and x.held.numel() and axes, "a log-sum-exp of integers or of nothing")
@@ -122,6 +151,8 @@ def _log_sum_exp_allowance(call: Call) -> Estimate:
 
 def _product_allowance(call: Call) -> Estimate:
     x = call[0]
+    if not is_float(x.held):
+        return _of_integers(call, call.run(call.helds)[0])
     require(x.spread is None and not x.floor, "an allowance through a product")
     factors = math.prod(x.held.shape[axis] for axis in _reduced_axes(call))
     return call.result(call.run(call.values)[0], relative=math.expm1(factors * (x.relative + call.units(2, 1))))
@@ -167,12 +198,21 @@ def _reduction(
         return y.reshape([1 if axis in chosen else size for axis, size in enumerate(x.shape)]) if keepdims else y
 
     triton = Triton(partial(_reduce_in_triton, formula), host=(1,), types=first_float)
-    return Op(op_type, reduce, host=(1,), allowance=allowance, triton=triton, axes=WITH_SETTINGS, **fields)
+    return Op(
+        op_type,
+        reduce,
+        host=(1,),
+        allowance=allowance,
+        departure=_departure,
+        triton=triton,
+        axes=WITH_SETTINGS,
+        **fields,
+    )
 
 
 OPS = [
     _reduction("ReduceSum", torch.sum, "sum"),
-    _reduction("ReduceMean", _mean, "mean"),
+    _reduction("ReduceMean", _mean, "mean", choice=_chosen_mean_of_nothing),
     _reduction("ReduceL1", lambda x, axes: x.abs().sum(axes), "l1"),
     _reduction("ReduceL2", lambda x, axes: _real(x).square().sum(axes).sqrt(), "l2"),
     _reduction("ReduceSumSquare", lambda x, axes: x.square().sum(axes), "sum_square"),
@@ -192,6 +232,7 @@ OPS = [
         global_max_pool,
         allowance=_extreme_allowance,
         undefined=nan_input,
+        departure=maximum_of_minus_infinity,
         triton=Triton(partial(_global_pool_in_triton, "max")),
     ),
     Op("GlobalLpPool", global_lp_pool, since=2),

@@ -17,11 +17,12 @@ from onnxval.numerics.convert import Device, numpy_type, to_torch
 from onnxval.numerics.difference import as_numbers, is_float, is_real
 from onnxval.numerics.margins import Array, Site, counted, element_at, listed, smallest, widen
 from onnxval.ops.core.allowances import decided, step_function, stepped
-from onnxval.ops.core.call import Call, total
+from onnxval.ops.core.call import Call
 from onnxval.ops.core.decision import Decision, Observed
 from onnxval.ops.core.element_types import FLOAT8_TYPES, as_given, plain_numbers, to_float8, torch_type
 from onnxval.ops.core.estimates import FLOAT_TYPES, HALF_TYPES, UNIT, Estimate, half_unit
 from onnxval.ops.core.formulas import unary_formula
+from onnxval.ops.core.readings import open_where
 from onnxval.ops.core.record import Op, Trait
 from onnxval.ops.elementwise import of_one_input
 from onnxval.report import Flip
@@ -71,9 +72,9 @@ def _cast_allowance(call: Call) -> Estimate:
         return to_torch(call.run([moved.cpu(), *call.helds[1:]])[0], call.device)
 
     result = stepped(call, convert, x.held, x.allowance)
-    if to is not None and to.is_integer() and x.held.isinf().any():
-        unknown = torch.where(x.held.isinf(), torch.inf, 0)
-        result.spread = total([result.spread, unknown])
+    if to is not None and to.is_integer():
+        # This far outside the type, the CPU's own instructions disagree.
+        open_where(result, (x.held >= max(to.max + 1.0, 2.0**31)) | (x.held < min(float(to.min), -(2.0**31))))
     return result
 
 

@@ -96,6 +96,8 @@ class Op:
     choice: Choice | None = None
     # Names the case, where ONNX gives these inputs no result.
     undefined: Callable[[Call], str | None] | None = None
+    # A sentence, where ONNX Runtime is known to depart from a clear specification on these inputs.
+    departure: Callable[[Call], str | None] | None = None
     decision: Decision | None = None
     triton: Triton | None = None
     axes: Axes = BROADCAST
