@@ -39,6 +39,7 @@ from onnxval.ops.core.evaluation import run_semantics
 from onnxval.ops.core.geometry import along, positive_axis
 from onnxval.ops.core.record import MICROSOFT, Op, Trait
 from onnxval.ops.elementwise import ADD
+from onnxval.ops.indexing import checked_indices, gather
 from onnxval.ops.products import CONV, MATMUL, conv
 from onnxval.ops.rounding import Rounding, nearest_half
 
@@ -215,6 +216,40 @@ def n_bit_weights(
     return weights.mul_(scales.reshape(N, -1)[:, blocks])
 
 
+def gather_block_quantized(
+    data: Any,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Any = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """uint8 data packs its levels along the last axis, and is centred where it has no zero points."""
+    is_packed, axis = isinstance(data, Tensor), positive_axis(quantize_axis, data.ndim)
+    require(gather_axis % data.ndim != axis, "a gather along the quantized axis")
+
+    def levels(x: Any) -> Tensor:
+        if not is_packed:
+            rows = checked_indices(indices, x.shape[gather_axis]).cpu().numpy()
+            return plain_numbers(np.take(x, rows, gather_axis), scales.device)
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=x.device)
+        return ((gather(x, indices, axis=gather_axis)[..., None] >> shifts) & (2**bits - 1)).flatten(-2)
+
+    values, factors = levels(data), plain_numbers(gather(scales, indices, axis=gather_axis), scales.device)
+    axis += (indices.ndim - 1) * (axis > gather_axis % data.ndim)
+    blocks = torch.arange(values.shape[axis], device=values.device) // block_size
+    centres = 2 ** (bits - 1) * is_packed if zero_points is None else levels(zero_points).index_select(axis, blocks)
+    return ((values.to(factors.dtype) - centres) * factors.index_select(axis, blocks)).to(scales.dtype)
+
+
+def _gathered_allowance(call: Call) -> Estimate:
+    require(call.is_exact, "an allowance through GatherBlockQuantized")
+    return call.result(call.run(call.helds)[0], relative=call.units(4))
+
+
 def rounded_estimate(call: Call, steps: Steps, slack: Tensor | None) -> Estimate:
     def levels(part: Steps, slack: Tensor | None) -> Estimate:
         return stepped(call, lambda value: replace(part, value=value).rounded(), part.value, slack)
@@ -363,5 +398,13 @@ OPS = [
     ),
     _integer_product("MatMulInteger", matmul_integer, axes=MATMUL.axes),
     _integer_product("ConvInteger", conv_integer),
+    Op(
+        "GatherBlockQuantized",
+        gather_block_quantized,
+        domain=MICROSOFT,
+        types=as_given,
+        allowance=_gathered_allowance,
+        traits=Trait.QUANTIZED,
+    ),
     Op("MatMulNBits", matmul_n_bits, domain=MICROSOFT, allowance=_n_bit_allowance, traits=Trait.QUANTIZED),
 ]

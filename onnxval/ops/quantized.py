@@ -38,6 +38,7 @@ from onnxval.ops.quantization import (
     unrounded,
 )
 from onnxval.ops.reductions import global_average_pool
+from onnxval.ops.softmax import softmax
 from onnxval.report import Flip
 
 _POOLING = {"auto_pad", "ceil_mode", "channels_last", "count_include_pad", "kernel_shape", "pads", "strides"}
@@ -115,6 +116,36 @@ def qgemm(
 def qlinear_concat(y_scale: Tensor, y_zero_point: Tensor, *triples: Tensor, axis: int) -> Steps:
     parts = [dequantized(*triples[start : start + 3]) for start in range(0, len(triples), 3)]  # type: ignore[arg-type]
     return _steps(torch.cat(parts, axis), y_scale, y_zero_point, triples[0])
+
+
+def qlinear_where(condition: Tensor, *inputs: Tensor) -> Steps:
+    real = torch.where(condition, dequantized(*inputs[:3]), dequantized(*inputs[3:6]))  # type: ignore[arg-type]
+    return _steps(real, inputs[6], inputs[7], inputs[0])
+
+
+def qlinear_softmax(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor | None,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+    *,
+    axis: int = -1,
+    node: ir.Node,
+    opset: int,
+) -> Steps:
+    """Its attribute `opset`, that of the Softmax, has the name of the keyword for the node's own."""
+    real = softmax(dequantized(x, x_scale, x_zero_point), axis=axis, opset=node.attributes.get_int("opset", 13))
+    return _steps(real, y_scale, y_zero_point, x)
+
+
+def _whole_reciprocal(call: Call) -> str | None:
+    reciprocal = float(1 / call[3].held)
+    if reciprocal == int(reciprocal):
+        return None
+    return (
+        f"ONNX Runtime's QLinearSoftmax multiplies by {int(reciprocal)}, where one over its scale is {reciprocal:.9g}."
+    )
 
 
 def _allowance(call: Call) -> Estimate:
@@ -200,7 +231,7 @@ def _chosen_divisor(call: Call, estimates: Sequence[Estimate], observed: Sequenc
 
 
 def known_by_name(domain: str, op_type: str) -> Op | None:
-    """What the name says of a quantized operator that has no record, such as QLinearSoftmax."""
+    """What the name says of a quantized operator that has no record, such as QLinearReduceMean."""
     if op_type.startswith("QLinear") and domain in ("", MICROSOFT):
         return _requantizing(op_type, domain=domain, output_scale=3)
     marks = "QuantizeLinear", "quantizeLinear", "QLinear", "Integer", "NBits", "QGemm"
@@ -212,6 +243,8 @@ OPS = [
     _requantizing("QLinearMatMul", qlinear_matmul, domain="", since=10, output_scale=6),
     _requantizing("QGemm", qgemm, output_scale=7),
     _requantizing("QLinearConcat", qlinear_concat, output_scale=0),
+    _requantizing("QLinearWhere", qlinear_where, output_scale=7),
+    _requantizing("QLinearSoftmax", qlinear_softmax, output_scale=3, departure=_whole_reciprocal),
     _binary("QLinearAdd", torch.add),
     _binary("QLinearMul", torch.mul),
     _unary("QLinearSigmoid", torch.sigmoid, set()),

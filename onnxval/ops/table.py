@@ -13,8 +13,9 @@ from onnxval.ops.core.record import MICROSOFT, Op
 from onnxval.ops.quantized import known_by_name
 
 _FAMILIES = """
-    activations comparisons control_flow creation custom elementwise grid_sample indexing nms normalization pooling
-    products quantization quantized ranking reductions resize roi_align rounding sequences shapes softmax
+    activations attention attention_contrib comparisons control_flow creation custom deform_conv elementwise fourier
+    fused grid_sample indexing nms normalization pooling products quantization quantized ranking recurrent reductions
+    resize roi_align rounding sequences shapes softmax
 """
 OPERATORS = Table(op for family in _FAMILIES.split() for op in importlib.import_module(f"onnxval.ops.{family}").OPS)
 evaluate = OPERATORS.evaluate

@@ -29,7 +29,11 @@ def test_the_records_do_not_import_triton():
 @pytest.mark.parametrize(
     ("trait", "names"),
     [
-        (Trait.PRODUCT, "Conv ConvTranspose MatMul Gemm Einsum"),
+        (
+            Trait.PRODUCT,
+            "Conv ConvTranspose MatMul Gemm Einsum DeformConv FusedConv FusedGemm FusedMatMul RNN GRU LSTM "
+            "Attention MultiHeadAttention GroupQueryAttention QAttention",
+        ),
         (Trait.QUANTIZES, "QuantizeLinear DynamicQuantizeLinear"),
         (Trait.CONVERTS, "Identity Cast QuantizeLinear DequantizeLinear"),
         (Trait.CASTS | Trait.DEQUANTIZES, "Cast CastLike DequantizeLinear"),
@@ -48,9 +52,9 @@ def test_traits(trait, names):
         ("QuantizeLinear", True, True, 1),
         ("com.microsoft.QGemm", True, True, 7),
         ("com.microsoft.QLinearConv", False, True, 6),
-        ("com.microsoft.QLinearSoftmax", False, True, 3),
-        ("com.microsoft.MatMulIntegerToFloat", False, True, None),
-        ("LSTM", False, False, None),
+        ("com.microsoft.QLinearReduceMean", False, True, 3),
+        ("com.microsoft.MatMulInteger16", False, True, None),
+        ("Unique", False, False, None),
         ("local.Relu", False, False, None),
     ],
 )
