@@ -16,40 +16,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
-import numpy as np
-import onnx
 
 import onnxval
 from onnxval.report import Report
 
 
-def narrowed_twins(model: Path, inputs: Path, folder: Path) -> Iterator[Path]:
+def narrowed_twins(model: Path, folder: Path) -> Iterator[Path]:
     """The model in float16, and with its convolutions quantized in both of ONNX's formats."""
-    from onnxruntime import quantization, set_default_logger_severity
-    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime import set_default_logger_severity
+    from real_models import variants
 
     set_default_logger_severity(3)  # The quantizer warns of every unused weight.
-
-    class OneSample(quantization.CalibrationDataReader):
-        def __init__(self) -> None:
-            self._samples = iter([dict(np.load(inputs))])
-
-        def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(self._samples, None)
-
-    half = folder / f"{model.stem}_fp16.onnx"
-    onnx.save(convert_float_to_float16(onnx.load(model), keep_io_types=True), half)
+    variants.float16(model, half := folder / f"{model.stem}_fp16.onnx")
     yield half
-    for form, activations in (("QDQ", "QInt8"), ("QOperator", "QUInt8")):
-        quantized = folder / f"{model.stem}_{form.lower()}.onnx"
-        quantization.quantize_static(
-            model,
-            quantized,
-            OneSample(),
-            quant_format=quantization.QuantFormat[form],
-            activation_type=quantization.QuantType[activations],
-            op_types_to_quantize=["Conv", "Relu", "Add", "Sigmoid"],
-        )
+    for form in ("QDQ", "QOperator"):
+        variants.static_int8(model, quantized := folder / f"{model.stem}_{form.lower()}.onnx", form)
         yield quantized
 
 
@@ -84,7 +65,7 @@ def main(models: tuple[Path, ...], providers: str, twins: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for model in models:
             inputs = model.with_suffix(".npz")
-            for path in [model, *(narrowed_twins(model, inputs, Path(folder)) if twins else ())]:
+            for path in [model, *(narrowed_twins(model, Path(folder)) if twins else ())]:
                 start = time.perf_counter()
                 report = onnxval.compare(path, providers=providers.split(","), inputs=inputs, explain=False)
                 click.echo(f"{path.stem} ({time.perf_counter() - start:.0f} s)")
