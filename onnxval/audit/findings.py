@@ -63,7 +63,7 @@ class Wrong:
     confirmed: bool = False
     undefined: str | None = None
     heat_map: HeatMap | None = None
-    # What a runtime's workaround, with which the region is right, says of the fault.
+    # The operator's known departure, or what a runtime's workaround with which the region is right says of the fault.
     diagnosis: str | None = None
 
 

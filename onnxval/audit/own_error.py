@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxval.arithmetic import PLAIN, Arithmetic
+from onnxval.audit.departures import known_departure
 from onnxval.audit.findings import Finding, Region, Right, Unknown, Wrong
 from onnxval.audit.steps import Slot, Step
 from onnxval.errors import ProviderError
@@ -73,7 +74,7 @@ class Judging:
         try:
             own = self._own_error()
             if own.outside:
-                return _wrong(self._members, self._region, own)
+                return _wrong(self._members, self._region, own, self._ran_on)
         except Unsupported as error:
             return Unknown(self._region, str(error))
         except Exception as error:
@@ -126,12 +127,14 @@ def _check(members: list[Step], arithmetic: Arithmetic) -> oracle.Check:
     return oracle.Check(step.node, inputs, step.estimates[arithmetic], observed)
 
 
-def _wrong(members: list[Step], region: Region, own: OwnError) -> Wrong:
+def _wrong(members: list[Step], region: Region, own: OwnError, ran_on: Callable[[Step], str]) -> Wrong:
     step, position = members[-1], region.tensors.index(own.difference.tensor)
     cases = (oracle.undefined(member.node, input_estimates(member)) for member in members)
     drawn = heat_map(own.difference.tensor, step.estimates[PLAIN][position].held, step.observed[position])
     witness = next((f"; {each.replayed}, so ORT CPU stood in for it" for each in members if each.replayed), "")
-    return Wrong(region, describe_wrong(own) + witness, own, undefined=next(filter(None, cases), None), heat_map=drawn)
+    departures = (known_departure(member, input_estimates(member), ran_on(member)) for member in members)
+    undefined, diagnosis = next(filter(None, cases), None), next(filter(None, departures), None)
+    return Wrong(region, describe_wrong(own) + witness, own, undefined=undefined, heat_map=drawn, diagnosis=diagnosis)
 
 
 def describe_wrong(own: OwnError) -> str:

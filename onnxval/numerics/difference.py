@@ -229,7 +229,10 @@ def same_bits(a: Value, b: Value) -> bool:
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(same_bits, a, b))
     if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(same_bits(np.asarray(a[key]), np.asarray(b[key])) for key in a)
+        pairs = ((a[key], b[key]) for key in a)
+        return a.keys() == b.keys() and all(
+            same_bits(x, y) if isinstance(x, list) else same_bits(np.asarray(x), np.asarray(y)) for x, y in pairs
+        )
     if not (_is_tensor(a) and _is_tensor(b)):
         return _kind(a) == _kind(b) and bool(a == b)
     device = a.device if isinstance(a, torch.Tensor) else "cpu"

@@ -135,7 +135,7 @@ def _bias_gelu_allowance(call: Call) -> Estimate:
 
 
 def _shrink_allowance(call: Call) -> Estimate:
-    return replace(step_function(call, nan_is_open=True), relative=call.units(2, 2))
+    return replace(step_function(call, nan_is_open=True), relative=replace(call, stashes=True).units(2, 2))
 
 
 def _may_be_training(node: ir.Node) -> bool:

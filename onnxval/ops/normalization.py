@@ -219,7 +219,10 @@ def _instance_allowance(call: Call) -> Estimate:
 def _mean_variance_allowance(call: Call) -> Estimate:
     x = call[0]
     z = Standardised(call, x.held, x.allowance, sorted(a % x.held.ndim for a in call.attributes.get("axes", (0, 2, 3))))
-    return call.result(call.run(call.values)[0], z.error, call.units(4), nan_is_open=True)
+    value = call.run(call.values)[0]
+    # The operator's formula has no epsilon, and its function body has one.
+    epsilon = value.abs() * 1e-9 / moments(x.value, call.attributes.get("axes", (0, 2, 3)))[1].sqrt()
+    return call.result(value, z.error + epsilon, call.units(4), nan_is_open=True)
 
 
 def _batch_allowance(call: Call) -> Estimate:
@@ -244,6 +247,13 @@ def _lp_allowance(call: Call) -> Estimate:
         reach = torch.linalg.vector_norm(x.bound(), order, axes, keepdim=True)
         spread += (x.bound() + value.abs() * reach) / (powers ** (1 / order) - reach).clamp_min_(0)
     return call.result(value, spread, call.units(12, 4), nan_is_open=True)
+
+
+def _lp_departure(call: Call) -> str | None:
+    x = call[0].held
+    sums = (x.abs() ** call.attributes.get("p", 2)).sum(call.attributes.get("axis", -1), keepdim=True)
+    is_lost = (sums.isinf() | (sums < torch.finfo(x.dtype).tiny)) & (x != 0)
+    return "ONNX Runtime's LpNormalization lets its sum of powers overflow or underflow." if is_lost.any() else None
 
 
 def _lrn_allowance(call: Call) -> Estimate:
@@ -308,6 +318,6 @@ OPS = [
     ),
     Op("RMSNormalization", rms_normalization, since=23, types=tensors_only, allowance=_layer_allowance),
     Op("MeanVarianceNormalization", mean_variance_normalization, since=9, allowance=_mean_variance_allowance),
-    Op("LpNormalization", lp_normalization, allowance=_lp_allowance),
+    Op("LpNormalization", lp_normalization, allowance=_lp_allowance, departure=_lp_departure),
     Op("LRN", lrn, allowance=_lrn_allowance),
 ]

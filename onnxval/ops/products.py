@@ -190,6 +190,11 @@ def _gemm_allowance(call: Call) -> Estimate:
     return _product(call, lambda a, b: call.run([a, b])[0].abs_(), terms, addend)
 
 
+def _empty_gemm(call: Call) -> str | None:
+    is_lost = not call[0].held.numel() and call.attributes.get("beta", 1) != 1
+    return "ONNX Runtime's Gemm ignores beta when the product has no terms." if is_lost else None
+
+
 def _einsum_allowance(call: Call) -> Estimate:
     helds = call.helds
     terms = call.run([torch.ones_like(held) for held in helds])[0]
@@ -346,7 +351,7 @@ OPS = [
     CONV,
     _product_op("ConvTranspose", conv_transpose, _conv_allowance, _conv_transpose_in_triton, _conv_axes("cm")),
     MATMUL,
-    _product_op("Gemm", gemm, _gemm_allowance, _gemm_in_triton, Axes(_gemm_signature), since=7),
+    _product_op("Gemm", gemm, _gemm_allowance, _gemm_in_triton, Axes(_gemm_signature), since=7, departure=_empty_gemm),
     Op("Einsum", einsum, since=12, allowance=_einsum_allowance, traits=Trait.PRODUCT),
     Op("Det", det, since=11),
 ]

@@ -298,6 +298,8 @@ class Resizing:
         ways = [coordinates.double()]
         if self.transformation not in _AFFINE_MODES:
             ways += [ways[0] - slack, ways[0] + slack]
+        elif self.transformation == "align_corners" and axis.length == 1:
+            pass  # Every coordinate is 0.
         elif axis.output > 1 or self.transformation not in ("pytorch_half_pixel", "align_corners"):
             before, after = _AFFINE_MODES[self.transformation]
             indices = torch.arange(axis.output, dtype=torch.float64) + before

@@ -19,6 +19,7 @@ RunWindow: TypeAlias = "Callable[..., dict[str, Value]]"
 # ORT's time to build a session grows faster than the number of its outputs.
 _MOST_NODES = 500
 _WEIGHTS_PER_BUDGET = 2
+_MOST_AXES = 8
 
 
 class Windows:
@@ -80,7 +81,10 @@ class Windows:
             yield range(start, len(self._nodes))
 
     def _load(self, window: range, feeds: Arrays) -> RunWindow:
-        inputs = [input_for(name, _stand_in(value), self._declared.get(name)) for name, value in feeds.items()]
+        inputs = [
+            input_for(name, _stand_in(value), self._declared.get(name), fixed_shape=_may_be_sizes(value))
+            for name, value in feeds.items()
+        ]
         nodes = [self._nodes[index] for index in window]
         read = dict.fromkeys(name for index in window for name in self._reads[index])
         weights = [self._weights[name] for name in read if name in self._weights and name not in feeds]
@@ -90,13 +94,25 @@ class Windows:
         return self._build(model)
 
 
+def _may_be_sizes(value: Value) -> bool:
+    """ORT refuses some nodes unless it knows the length of a list of sizes, such as Resize's."""
+    return getattr(value, "ndim", 0) == 1 and str(value.dtype).endswith("int64") and len(value) <= _MOST_AXES
+
+
+def _shape_of(value: Value) -> list[int]:
+    """As much of the shape as a window's session is built for. The other lengths are given as 0."""
+    return list(value.shape) if _may_be_sizes(value) else [0] * value.ndim
+
+
 def _kind_of(value: Value) -> object:
-    return (str(value.dtype).removeprefix("torch."), value.ndim) if hasattr(value, "dtype") else type(value)
+    if not hasattr(value, "dtype"):
+        return type(value)
+    return str(value.dtype).removeprefix("torch."), _may_be_sizes(value), *_shape_of(value)
 
 
 def _stand_in(value: Value) -> Value:
-    """An array of this type and rank, without fetching a tensor from its device."""
-    return as_array(value.new_empty([0] * value.ndim) if hasattr(value, "new_empty") else value)
+    """An array of this kind, without fetching a tensor from its device."""
+    return as_array(value.new_empty(_shape_of(value)) if hasattr(value, "new_empty") else value)
 
 
 def node_reads(node: onnx.NodeProto) -> list[str]:

@@ -14,6 +14,7 @@ from onnxval.arithmetic import Arithmetic
 from onnxval.load.model import Value
 from onnxval.numerics.convert import TORCH_TYPES, Device, numpy_type, to_torch
 from onnxval.numerics.difference import is_float
+from onnxval.ops.core.element_types import require
 
 # The unit of every allowance: the largest relative error of one rounding to float32.
 UNIT = 2.0**-24
@@ -57,6 +58,8 @@ class Estimate:
     reading: str | None = None
     other_reading: str | None = None
     is_replayed: bool = False
+    # Set where the allowance admits almost anything: the reason why nothing that reads it can be judged.
+    vacuous: str | None = None
 
     @classmethod
     def exactly(cls, value: Value, device: Device = "cpu", dtype: Any = None) -> Estimate:
@@ -113,6 +116,7 @@ class Estimate:
 
     def as_input(self) -> Estimate:
         """Nothing is known of an element that the provider may have turned into infinity by storing it as a half."""
+        require(not self.vacuous, self.vacuous or "")
         if self.dtype not in HALF_TYPES or self.held.numel() == 0:
             return self
         largest = torch.finfo(HALF_TYPES[self.dtype]).max
