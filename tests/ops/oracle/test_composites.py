@@ -79,7 +79,9 @@ def test_float16_passes_and_keeps_its_types(name, device):
 @pytest.mark.parametrize("name", [name for name in PRODUCTS if not name.startswith("chaotic")])
 def test_tf32_is_admitted_only_where_the_runtime_has_it(name):
     case = NODES[name]
-    factors = ["x0", "x1"] if name.startswith(("Fused", "Deform", "packed")) else ["x0", "x1", "x2"]
+    factors = ["x0", "x1"] if name.startswith(("Fused", "packed")) else ["x0", "x1", "x2"]
+    # Its image is no factor: the blended samples are.
+    factors = ["x1"] if name == "DeformConv" else factors
     outputs = on_ort(
         (case[0], case[1] | {key: (case[1][key].view(np.int32) & ~0x1FFF).view(np.float32) for key in factors})
     )
