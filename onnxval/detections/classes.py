@@ -84,9 +84,25 @@ def _may_be_classifier(run: SampleRun, name: str, table: Array) -> bool:
         return False
     is_small = len(table) <= _SMALL_BATCH
     if head := _head(run.value(name)):
-        # A lone product with many rows is an operator under test.
-        return is_small or any(node.op_type in _PRODUCTS for node in ancestors(head.outputs[0]) if node is not head)
+        return is_small or (_has_hidden_layer(head) and _is_batch(run, name, table))
     return is_small and named(name, _PLAIN_NAME) and not run.made_by(name, *_SATURATING)
+
+
+def _has_hidden_layer(head: ir.Node) -> bool:
+    """A lone product, or a chain of them with nothing between, is an operator under test."""
+    before = {node.op_type for node in ancestors(head.outputs[0]) if node is not head}
+    return bool(before & _PRODUCTS and before - _PRODUCTS - _BIAS_OR_SCALE - RESHAPERS - REQUANTIZERS - {"Constant"})
+
+
+def _is_batch(run: SampleRun, name: str, table: Array) -> bool:
+    """Whether many rows are as many samples: each sums up an image or a sequence, or their number is left open."""
+    for spec in run.model.inputs:
+        shape = np.shape(run.inputs.get(spec.name))
+        is_open = bool(spec.shape) and not isinstance((spec.shape or ())[0], int)
+        # A block that keeps its input's shape makes features.
+        if shape[:1] == table.shape[:1] and shape != table.shape and (is_open or len(shape) > 2):
+            return True
+    return False
 
 
 def _head(value: ir.Value) -> ir.Node | None:

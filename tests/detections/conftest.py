@@ -10,13 +10,14 @@ from onnxval.load.model import load_model
 def reader_of():
     """The reader for a model that only hands over the given outputs, so that names and values are all the evidence."""
 
-    def choose(outputs, spec=None, **thresholds):
+    def choose(outputs, spec=None, inputs=None, metadata=None, **thresholds):
         def declare(prefix):
             return [onnx.helper.make_empty_tensor_value_info(prefix + name) for name in outputs]
 
         nodes = [onnx.helper.make_node("Identity", [f"raw_{name}"], [name]) for name in outputs]
         model = onnx.helper.make_model(onnx.helper.make_graph(nodes, "outputs", declare("raw_"), declare("")))
-        return choose_reader(load_model(model), {}, outputs, spec, **thresholds)
+        onnx.helper.set_model_props(model, metadata or {})
+        return choose_reader(load_model(model), inputs or {}, outputs, spec, **thresholds)
 
     return choose
 

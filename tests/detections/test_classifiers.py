@@ -22,10 +22,10 @@ WEIGHTS = {
 }
 
 
-def reader(body, rows=1):
+def reader(body, rows=1, batch="N"):
     """For a graph whose last node makes its only output."""
     name = body.split(";")[-1].split("=")[0].strip()
-    proto = parse(f"(float[N,8] x) => ({name}) {{ {body.replace(';', ' ')} }}", **WEIGHTS)
+    proto = parse(f"(float[{batch},8] x) => ({name}) {{ {body.replace(';', ' ')} }}", **WEIGHTS)
     inputs = {"x": normal(rows, 8)}
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
@@ -57,6 +57,8 @@ def test_what_is_guessed_to_be_a_classifier(body, rows):
         ("features = Gemm(x, w, b)", 1),
         ("project = Gemm(x, w, b)", 4),
         ("output = MatMul(x, w)", 64),
+        ("h = MatMul(x, hidden); output = MatMul(h, w)", 256),
+        ("h = MatMul(x, hidden); r = Relu(h); output = MatMul(r, hidden)", 256),
         ("p = MatMul(x, w); n = Neg(p); mul_4_out = Mul(n, s)", 1),
         ("y = MatMul(x, w4)", 1),
         ("p = MatMul(x, w); output = Sigmoid(p)", 1),
@@ -68,6 +70,10 @@ def test_what_is_guessed_to_be_a_classifier(body, rows):
 )
 def test_what_is_not(body, rows):
     assert reader(body, rows) is None
+
+
+def test_a_fixed_matrix_of_many_rows_is_no_batch():
+    assert reader("h = MatMul(x, hidden); r = Relu(h); y = MatMul(r, w)", 256, batch=256) is None
 
 
 @pytest.mark.parametrize(("name", "changed"), [("output", False), ("logits", True)])
