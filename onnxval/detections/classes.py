@@ -84,7 +84,7 @@ def _may_be_classifier(run: SampleRun, name: str, table: Array) -> bool:
         return False
     is_small = len(table) <= _SMALL_BATCH
     if head := _head(run.value(name)):
-        return is_small or (_has_hidden_layer(head) and _is_batch(run, name, table))
+        return is_small or (_has_hidden_layer(head) and _is_batch(run, table))
     return is_small and named(name, _PLAIN_NAME) and not run.made_by(name, *_SATURATING)
 
 
@@ -94,10 +94,10 @@ def _has_hidden_layer(head: ir.Node) -> bool:
     return bool(before & _PRODUCTS and before - _PRODUCTS - _BIAS_OR_SCALE - RESHAPERS - REQUANTIZERS - {"Constant"})
 
 
-def _is_batch(run: SampleRun, name: str, table: Array) -> bool:
+def _is_batch(run: SampleRun, table: Array) -> bool:
     """Whether many rows are as many samples: each sums up an image or a sequence, or their number is left open."""
     for spec in run.model.inputs:
-        shape = np.shape(run.inputs.get(spec.name))
+        shape = getattr(run.inputs.get(spec.name), "shape", ())
         is_open = bool(spec.shape) and not isinstance((spec.shape or ())[0], int)
         # A block that keeps its input's shape makes features.
         if shape[:1] == table.shape[:1] and shape != table.shape and (is_open or len(shape) > 2):

@@ -41,7 +41,7 @@ MAKERS: dict[str, Maker] = {
     "ppocr_reader": vision.text_reader,
     "ppocr_orientation": vision.text_orientation,
     "resnet50": vision.resnet50,
-    "detr": vision.detr,
+    "detr": partial(vision.detr, 800),
     "detr_int8": _from("detr", partial(variants.dynamic_int8, operators=["MatMul"])),
     "dinov2": vision.dinov2,
     "dinov2_fp16": _from("dinov2", variants.float16),

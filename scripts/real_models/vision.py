@@ -131,7 +131,7 @@ def dinov2(path: Path) -> Inputs:
     return export(AutoModel.from_pretrained("facebook/dinov2-small"), coffee(112), ["last_hidden_state"], path)
 
 
-def detr(path: Path) -> Inputs:
+def detr(side: int, path: Path) -> Inputs:
     """The stock loader wants timm for the backbone; transformers' own ResNet takes the same weights."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
@@ -147,7 +147,7 @@ def detr(path: Path) -> Inputs:
     )
     if loading["missing_keys"]:
         raise ValueError(f"DETR's checkpoint lacks {sorted(loading['missing_keys'])[:3]}")
-    return export(module, coffee(800), ["logits", "pred_boxes"], path)
+    return export(module, coffee(side), ["logits", "pred_boxes"], path)
 
 
 def _backbone_key(key: str) -> str:
