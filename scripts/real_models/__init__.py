@@ -43,6 +43,8 @@ MAKERS: dict[str, Maker] = {
     "resnet50": vision.resnet50,
     "detr": partial(vision.detr, 800),
     "detr_int8": _from("detr", partial(variants.dynamic_int8, operators=["MatMul"])),
+    "detr_256": partial(vision.detr, 256),
+    "detr_256_int8": _from("detr_256", partial(variants.dynamic_int8, operators=["MatMul"])),
     "dinov2": vision.dinov2,
     "dinov2_fp16": _from("dinov2", variants.float16),
     "minilm": partial(text.minilm, "onnx/model.onnx"),

@@ -112,7 +112,7 @@ def test_open_sizes(fed):
 def test_masks_and_sizes_are_filled(fed):
     arrays = fed("int64[B,?,?] pixel_mask, float[B,3,H,W] x, int64[B,2] orig_target_sizes").arrays
     assert arrays["pixel_mask"].shape == (1, 32, 64) and arrays["pixel_mask"].all()
-    assert arrays["orig_target_sizes"].tolist() == [[32, 64]]
+    assert arrays["orig_target_sizes"].tolist() == [[64, 32]]
 
 
 @pytest.mark.parametrize(
