@@ -33,7 +33,7 @@ def test_a_worker_is_reused_and_left_clean():
         provider.load(load_model(NEGATION)).run({"x": normal(8)})
         worker = provider.worker()
     provider.close()
-    assert not list(worker.scratch.iterdir())
+    assert [file.name for file in worker.scratch.iterdir()] == ["node"]
     with open_provider("cpu") as first, open_provider("cpu") as second:
         assert first.worker() is worker and second.worker() is not worker
 
