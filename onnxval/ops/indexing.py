@@ -98,6 +98,16 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     return _scattered(x, indices.shape[-1], row_offsets(x.shape, indices), updates, reduction)
 
 
+def tensor_scatter(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    require(mode in ("linear", "circular"), f"mode={mode}")
+    places = along(torch.arange(update.shape[axis], device=cache.device), axis, cache.ndim)
+    places = places if starts is None else places + along(starts, 0, cache.ndim)
+    places = places % cache.shape[axis] if mode == "circular" else places
+    return scatter_elements(cache, places.expand(update.shape), update, axis=axis)
+
+
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     source, axis = (x.reshape(-1), 0) if axis is None else (x, axis)
     return gather(source, condition[: source.shape[axis]].nonzero()[:, 0], axis=axis)
@@ -156,6 +166,7 @@ OPS = [
     _scatter("Scatter", scatter_elements, since=9),
     _scatter("ScatterElements", scatter_elements, since=11),
     _scatter("ScatterND", scatter_nd, since=11, axes=Axes("-*,u-,u*>-*")),
+    Op("TensorScatter", tensor_scatter, since=24, types=tensors_only, allowance=lambda call: rearranged(call, (0, 1))),
     Op(
         "OneHot",
         one_hot,

@@ -20,11 +20,9 @@ from onnxval.ops.core.cutting import WITH_SETTINGS, Axes, Cut, Shapes, attribute
 from onnxval.ops.core.element_types import as_given, moved, require
 from onnxval.ops.core.estimates import Estimate, half_unit
 from onnxval.ops.core.geometry import folded_indices, ints, pad_ends, positive_axes, positive_axis
-from onnxval.ops.core.readings import either
 from onnxval.ops.core.record import Op, Trait
 
-# ONNX Runtime takes these ends for "all the way" in either direction. To the letter, a backward slice is then empty.
-_TO_THE_END = (2**31 - 1, 2**63 - 1)
+_LARGEST = 2**31 - 1, 2**63 - 1
 
 
 def identity(x: Any) -> Any:
@@ -104,7 +102,7 @@ def slice_tensor(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any
     count = len(ints(starts))
     chosen = positive_axes(axes, x.ndim) or range(count)
     for axis, start, end, step in zip(chosen, ints(starts), ints(ends), ints(steps) or [1] * count, strict=True):
-        taken = slice_range(x.shape[axis], start, -end if step < 0 and end in _TO_THE_END else end, step)
+        taken = slice_range(x.shape[axis], start, end, step)
         rising = taken if step > 0 else taken[::-1]
         cut = slice(rising[0], rising[-1] + 1, min(abs(step), x.shape[axis])) if rising else slice(0)
         x = x[(*[slice(None)] * axis, cut)]
@@ -176,19 +174,10 @@ def _concat_allowance(call: Call) -> list[Estimate]:
     return rearranged(call, range(len(call.inputs)))
 
 
-def _chosen_end(call: Call, estimates: Sequence[Estimate], observed: Sequence[Any]) -> list[Estimate]:
-    if call.optional(4) is None:
-        return list(estimates)
-    ends, steps = ints(call.held(2)), ints(call.held(4))
-    literal = [end - 1 if step < 0 and end in _TO_THE_END else end for end, step in zip(ends, steps, strict=True)]
-    if literal == ends:
-        return list(estimates)
-    empty = call.unrounded(call.run(call.helds, {2: torch.tensor(literal)})[0], dtype=call[0].dtype)
-    return either(
-        (estimates, "as ONNX Runtime does, it slices backward to the start where `ends` is the largest integer"),
-        ([empty], "as the specification says, it slices nothing backward where `ends` is the largest integer"),
-        observed,
-    )
+def _backward_to_the_largest(call: Call) -> str | None:
+    if not any(step < 0 and end in _LARGEST for end, step in zip(ints(call.held(2)), ints(call.held(4)), strict=False)):
+        return None
+    return "ONNX Runtime's Slice runs backward to the start where `ends` is the largest integer. Use the smallest."
 
 
 def _wraps_twice(call: Call) -> str | None:
@@ -242,7 +231,7 @@ OPS = [
     _mover("Tile", tile, since=6, host=(1,), axes=WITH_SETTINGS),
     _mover("Concat", concat, since=4, allowance=_concat_allowance),
     _mover("Split", split_tensor, since=2, host=(1,), axes=WITH_SETTINGS),
-    _mover("Slice", slice_tensor, host=(1, 2, 3, 4), choice=_chosen_end, axes=WITH_SETTINGS),
+    _mover("Slice", slice_tensor, host=(1, 2, 3, 4), departure=_backward_to_the_largest, axes=WITH_SETTINGS),
     _mover("DepthToSpace", depth_to_space),
     _mover("SpaceToDepth", space_to_depth),
     _mover("ReverseSequence", reverse_sequence, since=10),

@@ -15,7 +15,7 @@ from onnxval.ops.quantized import known_by_name
 _FAMILIES = """
     activations attention attention_contrib comparisons control_flow creation custom deform_conv elementwise fourier
     fused grid_sample indexing nms normalization pooling products quantization quantized ranking recurrent reductions
-    resize roi_align rounding sequences shapes softmax
+    resize roi_align rounding sequences shapes softmax unpooling
 """
 OPERATORS = Table(op for family in _FAMILIES.split() for op in importlib.import_module(f"onnxval.ops.{family}").OPS)
 evaluate = OPERATORS.evaluate

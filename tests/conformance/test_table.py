@@ -27,7 +27,7 @@ def test_only_the_listed_cases_fail(pytestconfig, arithmetic, device):
     tried = {op_type for case in passed for op_type in case.op_types}
     defined = {op.op_type for op in OPERATORS if op.semantics and not op.domain and onnx.defs.has(op.op_type)}
     assert defined - tried <= WITHOUT_CASES
-    assert len(passed) >= 1460
+    assert len(passed) >= 1600
 
 
 def test_the_docs_list_every_exception_with_its_reason():

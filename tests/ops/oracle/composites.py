@@ -204,6 +204,9 @@ NODES = {
         strides=[2, 1],
         dilations=[1, 2],
     ),
+    "Col2Im": one_node(
+        "Col2Im", real(2, 12, 16), np.array([7, 6]), np.array([3, 2]), pads=[1, 0] * 2, strides=[2, 1], dilations=[1, 2]
+    ),
     "DFT": one_node("DFT", real(2, 64, 2), inverse=1),
     "STFT": one_node("STFT", real(1, 200, 1), np.int64(5), np.hanning(20).astype(np.float32)),
 }

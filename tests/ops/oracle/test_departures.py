@@ -23,6 +23,7 @@ BACKWARD = normal(5), i64(-1), i64(2**63 - 1), i64(0), i64(-1)
     [
         *((one_node(op, IMAGE, **DILATED_SAME), "dilations") for op in ("MaxPool", "AveragePool", "LpPool")),
         (one_node("MaxPool", np.full((1, 1, 2, 2), -np.inf, np.float32), kernel_shape=[2, 2]), "-inf"),
+        (one_node("Slice", *BACKWARD), "backward to the start"),
         (one_node("Mod", i64(2**53 + 1), i64(7), fmod=1), "float64"),
         (one_node("Pow", i64(3), i64(39)), "float64"),
         (one_node("ReduceSum", i64(2**53 + 1, 2)), "float64"),
@@ -58,7 +59,6 @@ def test_another_kernel_is_excused_only_for_the_same_result():
 @pytest.mark.parametrize(
     ("node", "on_ort", "on_table"),
     [
-        (one_node("Slice", *BACKWARD), "backward to the start", "backward to the start"),
         (one_node("ReduceMean", normal(0, 2), i64(0)), "gives 0 as the mean", "gives nan as the mean"),
         (one_node("com.microsoft.QLinearAveragePool", *LEVELS, **OVERHANG), "it counts", "does not count"),
     ],
@@ -66,12 +66,6 @@ def test_another_kernel_is_excused_only_for_the_same_result():
 def test_an_open_case_names_the_reading(node, on_ort, on_table):
     assert on_ort in finding(node).own.reading
     assert on_table in finding(node, Scripted()).own.reading
-
-
-def test_a_backward_slice_may_follow_the_letter_but_nothing_else():
-    case = Case("y = Slice(x, a, b, c, d)", **dict(zip("xabcd", BACKWARD, strict=True)))
-    assert "as the specification says" in case.judge(normal(0)).reading
-    assert case.judge(normal(5)).outside
 
 
 @pytest.mark.parametrize(
