@@ -74,6 +74,10 @@ class OwnError:
     note: str | None = None
     # Which result this side gave, where ONNX permits several on these inputs that differ by more than rounding.
     reading: str | None = None
+    # The format, "tf32", "f16" or "bf16", that the runtime chose in place of the graph's type ("f32" for a double).
+    format: str | None = None
+    # True where the side does not declare that format, which was recognised from the error.
+    undeclared: bool = False
 
 
 @dataclass
@@ -175,6 +179,8 @@ class Divergence:
     # Set where the ONNX specification leaves this case open.
     undefined: str | None = None
     sample: str | None = None
+    # For the causes "tf32" and "low-precision": the format, where the runtime chose it and the graph did not.
+    format: str | None = None
 
 
 @dataclass

@@ -65,6 +65,8 @@ class Wrong:
     heat_map: HeatMap | None = None
     # The operator's known departure, or what a runtime's workaround with which the region is right says of the fault.
     diagnosis: str | None = None
+    # On a side that declares no precision: the error under the finest format whose allowance it meets.
+    fitting: OwnError | None = None
 
 
 @dataclass(frozen=True)

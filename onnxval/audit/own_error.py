@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxval.arithmetic import PLAIN, Arithmetic
+from onnxval.arithmetic import FORMATS, PLAIN, Arithmetic
 from onnxval.audit.departures import known_departure
 from onnxval.audit.findings import Finding, Region, Right, Unknown, Wrong
+from onnxval.audit.formats import shows_format
 from onnxval.audit.steps import Slot, Step
 from onnxval.errors import ProviderError
 from onnxval.interpreter.replay import replay
@@ -28,6 +30,8 @@ _MOST_PRODUCTS = 8
 LARGEST_REGION = 400
 # A widened allowance is within this factor of the plain one times its widening.
 _CLEAR = 2.5
+# As relative L2: more than any format's rounding adds in one region.
+_BEYOND_FORMATS = 0.05
 _MAYBE_ORT_CPU = {ORT_CPU, FOLDED, UNRECORDED}
 _TOO_LARGE = "too few of the tensors before it were exposed"
 
@@ -60,7 +64,7 @@ class Judging:
         self._is_too_large = len(members) > LARGEST_REGION or self._products > _MOST_PRODUCTS
         # Where TF32 is in use, float32's allowance would nearly always be computed in vain.
         reduced = runtime.reduced_arithmetic(False, False) if self._products else []
-        self._likeliest = reduced[0] if reduced else PLAIN
+        self._likeliest = reduced[0] if reduced and reduced[0].storage is None else PLAIN
         self._first: oracle.Check | Exception | None = None
         try:
             self._first = None if self._is_too_large else _check(members, self._likeliest)
@@ -73,8 +77,11 @@ class Judging:
             return Unknown(self._region, _TOO_LARGE)
         try:
             own = self._own_error()
-            if own.outside:
-                return _wrong(self._members, self._region, own, self._ran_on)
+            if own.outside or own.format:
+                fitting, is_shown = self._undeclared_format(own)
+                own = fitting if fitting and is_shown else own
+                if own.outside:
+                    return dataclasses.replace(_wrong(self._members, self._region, own, self._ran_on), fitting=fitting)
         except Unsupported as error:
             return Unknown(self._region, str(error))
         except Exception as error:
@@ -92,7 +99,7 @@ class Judging:
                 raise first or AssertionError
             own = first.result(label)
         elif isinstance(first, oracle.Check) and _settles(first, own := first.result(label)):
-            return own
+            return dataclasses.replace(own, format="tf32") if own.precision == "tf32" else own
         else:
             own = _check(members, PLAIN).result(label)
         if not own.outside:
@@ -102,8 +109,29 @@ class Judging:
         for arithmetic in self._runtime.reduced_arithmetic(quantized, halves):
             wider = _check(members, arithmetic).result(label)
             if not wider.outside:
-                return dataclasses.replace(wider, precision="low-precision" if arithmetic.low_precision else "tf32")
+                return _under(arithmetic, wider)
         return own
+
+    def _undeclared_format(self, own: OwnError) -> tuple[OwnError | None, bool]:
+        """The error under a format whose allowance it meets, and whether that format has left its mark."""
+        members, finest = self._members, None
+        if self._runtime.precision or own.difference.mismatch or own.difference.relative_l2 > _BEYOND_FORMATS:
+            return None, False
+        for name in [*["tf32"] * bool(self._products), "f16", "bf16"]:
+            # Where a format cannot be tried, the region stays wrong.
+            with suppress(Unsupported):
+                wider = _check(members, Arithmetic.of(name)).result(own.provider)
+                if not wider.outside:
+                    fitting = dataclasses.replace(_under(Arithmetic.of(name), wider), undeclared=True)
+                    finest = finest or fitting
+                    if shows_format(members, members[-1].estimates[PLAIN], name):
+                        return fitting, True
+        return finest, False
+
+
+def _under(arithmetic: Arithmetic, own: OwnError) -> OwnError:
+    precision = "tf32" if arithmetic.format == "tf32" else "low-precision"
+    return dataclasses.replace(own, precision=precision, format=arithmetic.format)
 
 
 def _settles(check: oracle.Check, own: OwnError) -> bool:
@@ -135,6 +163,15 @@ def _wrong(members: list[Step], region: Region, own: OwnError, ran_on: Callable[
     departures = (known_departure(member, input_estimates(member), ran_on(member)) for member in members)
     undefined, diagnosis = next(filter(None, cases), None), next(filter(None, departures), None)
     return Wrong(region, describe_wrong(own) + witness, own, undefined=undefined, heat_map=drawn, diagnosis=diagnosis)
+
+
+def describe_fitting(wrong: Wrong) -> str | None:
+    if wrong.fitting is None or (name := wrong.fitting.format) is None:
+        return None
+    return (
+        f"the error is within the allowance of {FORMATS[name]}, but lacks the marks of its rounding; "
+        f"if this side does use it, add the option precision={name}"
+    )
 
 
 def describe_wrong(own: OwnError) -> str:

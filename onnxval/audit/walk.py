@@ -10,6 +10,7 @@ from typing import Any
 
 from onnxval.audit import bodies
 from onnxval.audit.findings import Audit, Finding, Region, Right, Scope, Unknown, Wrong, severity
+from onnxval.audit.formats import with_formats_shown
 from onnxval.audit.graph_index import index_of
 from onnxval.audit.own_error import LARGEST_REGION, Judging, main_node, oracle_failure, region_of
 from onnxval.audit.steps import Step, Steps, retapping
@@ -22,6 +23,7 @@ from onnxval.numerics.screening import fetch
 from onnxval.ops import Trait, Unsupported, is_random, op_of
 from onnxval.report import Failure
 from onnxval.runtimes import Arrays, Run
+from onnxval.runtimes.session import USER_KERNEL
 
 # A subgraph may be fused differently on its own. Two right runs lie within so many times their own errors.
 _BODY_SLACK = 16
@@ -64,7 +66,8 @@ class _Walk:
             if error.kind == "retap":
                 raise
             self._failure = Failure.of(error, self._run.side.label)
-        found = Audit(self._ran_on, tuple(self._findings.values()), notes=tuple(dict.fromkeys(self._notes)))
+        findings = with_formats_shown(self._findings.values(), self._is_users)
+        found = Audit(self._ran_on, tuple(findings), notes=tuple(dict.fromkeys(self._notes)))
         reason = "the tapped run failed before it" if self._failure else found.unreached
         return dataclasses.replace(
             found, unreached=reason, first_non_finite=self._first_non_finite, failure=self._failure
@@ -109,6 +112,9 @@ class _Walk:
             if judging_device() == "cpu" or self._waiting_bytes > self._scope.budget:
                 self._settle()
         return region.nodes
+
+    def _is_users(self, finding: Finding) -> bool:
+        return self._ran_on.get(finding.region.main) == USER_KERNEL
 
     def _place_of(self, step: Step) -> str:
         return self._ran_on[self._prefix + step.name]

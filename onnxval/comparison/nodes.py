@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from onnxval.arithmetic import FORMATS
 from onnxval.audit.findings import Audit, Finding, Right, Unknown, Wrong
 from onnxval.audit.graph_index import CONSTANT, UNUSED, GraphIndex
 from onnxval.ops import Trait, is_random, op_of
@@ -56,6 +57,21 @@ class NodeTable:
             if name in self.trace.narrowed and self._differs[name] is not False:
                 found[name] = "low-precision", CANDIDATE
         return found
+
+    @functools.cached_property
+    def formats(self) -> dict[str, tuple[OwnError, int]]:
+        """Those of `reduced` whose format was the runtime's choice, not the graph's, each with its error and side."""
+        found = ((name, self.findings(name).get(role), role) for name, (_, role) in self.reduced.items())
+        return {
+            name: (each.own, role)
+            for name, each, role in found
+            if isinstance(each, Right) and each.own and each.own.format
+        }
+
+    def format_of(self, role: int) -> str | None:
+        """The coarsest format that this side chose."""
+        used = {own.format for own, side in self.formats.values() if side == role}
+        return next((name for name in reversed(FORMATS) if name in used), None)
 
     @functools.cached_property
     def rows_in_order(self) -> list[str]:

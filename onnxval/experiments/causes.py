@@ -6,6 +6,7 @@ import functools
 from collections import Counter
 from dataclasses import dataclass
 
+from onnxval.arithmetic import FORMATS
 from onnxval.comparison.gate import GATE, Results
 from onnxval.comparison.nodes import NodeTable
 from onnxval.comparison.wording import count
@@ -13,7 +14,7 @@ from onnxval.experiments.edits import using
 from onnxval.experiments.noise import noise_opens_gap
 from onnxval.experiments.trial import Trial
 from onnxval.pairing.trace import CANDIDATE, REFERENCE, lasting_gaps
-from onnxval.report import Divergence
+from onnxval.report import Divergence, OwnError
 
 # A gap opens at a node if it is this many times larger behind it than before it, and above float32's rounding.
 _OPENS = 10
@@ -30,21 +31,21 @@ class Cause:
 
 @dataclass(frozen=True)
 class CauseSearch:
-    """Looks at the nodes `among` these. `is_tf32_right` says that TF32's regions were found Right without it."""
+    """Looks at the nodes `among` these. With `is_float32_right`, those in `_formats` were Right in float32."""
 
     trial: Trial
     table: NodeTable
     among: set[str]
-    is_tf32_right: bool
+    is_float32_right: bool
     experiment: bool
 
     def of_drift(self, results: Results) -> Cause:
         if found := self.overflow(results) or self._other_reading():
             return found
-        kinds = {kind for kind, _ in self._reduced.values()}
-        tf32_cures = self._tf32_cures() if "tf32" in kinds else False
-        if tf32_cures:
-            return self._most_error("tf32", confirmed=True)
+        float32_cures = self._float32_cures() if self._formats else False
+        if float32_cures:
+            is_tf32 = all(own.format == "tf32" for own, _ in self._formats.values())
+            return self._most_error("tf32" if is_tf32 else "low-precision", confirmed=True)
         if opening := self._opening(self._unjudged):
             return self._unexplained(opening)
         if self.table.trace.narrowed & self.among:
@@ -52,15 +53,18 @@ class CauseSearch:
         self.trial.announce("testing whether rounding explains it")
         by_noise = noise_opens_gap(self.trial, self.table, results) if self.experiment else None
         if by_noise or (by_noise is None and not self._unjudged and not self._opening(self._tied)):
-            kind = "low-precision" if "low-precision" in kinds else "tf32" if tf32_cures is None else "amplified"
-            if (found := self._most_error(kind, confirmed=bool(by_noise) and kind != "tf32")).divergence:
+            # A format is ruled out if the gap stays without it, and only that experiment can confirm it.
+            kinds = {k for name, (k, _) in self._reduced.items() if float32_cures is None or name not in self._formats}
+            kind = next((each for each in ("low-precision", "tf32") if each in kinds), "amplified")
+            if (found := self._most_error(kind, confirmed=bool(by_noise))).divergence:
+                found.divergence.confirmed &= found.divergence.format is None
                 return found
         return self._unexplained(self._opening(self._tied) or self._widest_jump(), tested=by_noise is False)
 
     def of_agreement(self) -> Cause:
         """For results that hold."""
         for name, (kind, role) in self._reduced.items():
-            confirmed = self.is_tf32_right if kind == "tf32" else self.trial.runs[role].runtime.can_rerun
+            confirmed = self.is_float32_right if name in self._formats else self.trial.runs[role].runtime.can_rerun
             return Cause(self._at(name, role, kind, confirmed, ""), self._origin(None))
         return Cause(None, self._origin_of_opening())
 
@@ -75,6 +79,10 @@ class CauseSearch:
     @functools.cached_property
     def _reduced(self) -> dict[str, tuple[str, int]]:
         return {name: each for name, each in self.table.reduced.items() if name in self.among}
+
+    @functools.cached_property
+    def _formats(self) -> dict[str, tuple[OwnError, int]]:
+        return {name: each for name, each in self.table.formats.items() if name in self.among}
 
     @functools.cached_property
     def _counted(self) -> list[str]:
@@ -162,20 +170,28 @@ class CauseSearch:
         )
         cleared = "" if any(map(self.table.unknown, self._counted)) else "; no kernel is wrong"
         if low and kind in (None, "low-precision"):
-            return (
-                f"low precision in {count(len(low), 'node')}{f', most error from {largest}' * bool(largest)}{cleared}"
+            return self._of_format(
+                low, f"{count(len(low), 'node')}{f', most error from {largest}' * bool(largest)}", cleared
             )
         if tf32 and kind in (None, "tf32"):
             types = Counter(rows[name].op_type for name in tf32)
             noun = f"{next(iter(types))} node" if len(types) == 1 else "node"
-            return f"TF32 in {count(len(tf32), noun)}, first {tf32[0]}{cleared}"
+            return self._of_format(tf32, f"{count(len(tf32), noun)}, first {tf32[0]}", cleared)
         if not largest or (kind is None and (self._unjudged or self._opening(self._tied))):
             return None
         return f"{'the twin differs' if self.table.twins else 'float32 rounding'}, most at {largest}{cleared}"
 
-    def _tf32_cures(self) -> bool | None:
-        """Whether the results hold without TF32; None if that cannot be tried."""
-        roles = sorted({role for kind, role in self._reduced.values() if kind == "tf32"})
+    def _of_format(self, nodes: list[str], where: str, cleared: str) -> str:
+        chosen = [self._formats[name][0] for name in nodes if name in self._formats]
+        used = [name for name in FORMATS if any(own.format == name for own in chosen)]
+        what = " and ".join(map(FORMATS.__getitem__, used)) if len(chosen) == len(nodes) else "low precision"
+        if not any(own.undeclared for own in chosen):
+            return f"{what} in {where}{cleared}"
+        return f"errors like those of {what} in {where}; declare precision={used[-1]} if that is meant, or f32 if not"
+
+    def _float32_cures(self) -> bool | None:
+        """Whether the results hold in float32; None if that cannot be tried."""
+        roles = sorted({role for _, role in self._formats.values()})
         full = self.trial.runs[roles[-1]].runtime.in_full_precision()
         if full is None or len(roles) > 1 or not self.experiment:
             return None
@@ -203,4 +219,7 @@ class CauseSearch:
     def _at(self, name: str, role: int, cause: str, confirmed: bool, description: str) -> Divergence:
         row = self.table.rows[name]
         label = self.trial.runs[role].side.label
-        return Divergence(name, row.op_type, row.region or [name], label, cause, [], confirmed, description)
+        found = Divergence(name, row.op_type, row.region or [name], label, cause, [], confirmed, description)
+        if cause in ("tf32", "low-precision") and name in self._formats:
+            found.format = self._formats[name][0].format
+        return found

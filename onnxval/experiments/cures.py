@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from onnxval.arithmetic import FORMATS
 from onnxval.audit.findings import Wrong
 from onnxval.audit.graph_index import index_of
 from onnxval.comparison.gate import Results
@@ -43,7 +44,7 @@ class Cured:
 def cure_fault(trial: Trial, table: NodeTable, role: int, wrongs: Sequence[Wrong], passes: list[str]) -> Cured | None:
     """The results must hold, and none of the side's `wrongs` may be wrong still. `passes` are the first one's."""
     nodes = list(dict.fromkeys(name for wrong in wrongs for name in wrong.region.nodes))
-    for remedy in _remedies_for_fault(trial.runs[role].runtime, wrongs[0], nodes, passes, _uses_tf32(table, role)):
+    for remedy in _remedies_for_fault(trial.runs[role].runtime, wrongs[0], nodes, passes, table.format_of(role)):
         if remedy.runtime is not None and (cured := _tried(trial, role, remedy)):
             again = audit_with(trial.runs[role], using(remedy.runtime), nodes, trial.scope)
             if not again.wrong and again.failure is None:
@@ -54,7 +55,7 @@ def cure_fault(trial: Trial, table: NodeTable, role: int, wrongs: Sequence[Wrong
 def cure_change(trial: Trial, table: NodeTable) -> Cured | None:
     """For results that changed although no node is wrong."""
     for role in reversed(range(len(trial.runs))):
-        for remedy in _remedies_for_change(trial, role, _uses_tf32(table, role)):
+        for remedy in _remedies_for_change(trial, role, table.format_of(role)):
             if cured := _tried(trial, role, remedy):
                 return cured
     return None
@@ -76,12 +77,23 @@ def describe_cure(cured: Cured, trial: Trial, holds: Mapping[str, bool], changed
     return Cure(str(runtime), f"{cured.remedy.action}; {effect}", code, len(holds), uncured)
 
 
-def _uses_tf32(table: NodeTable, role: int) -> bool:
-    return ("tf32", role) in table.reduced.values()
+def cure_format(trial: Trial, table: NodeTable) -> Cure | None:
+    """For results that hold, where a side chose a half type unasked and its nodes were found Right in float32."""
+    for role, run in reversed(list(enumerate(trial.runs))):
+        is_unasked = table.format_of(role) in ("f16", "bf16") and "precision" not in run.runtime.options
+        if is_unasked and (cured := _tried(trial, role, _in_float32(run.runtime, table.format_of(role)))):
+            return describe_cure(cured, trial, {}, 0)
+    return None
+
+
+def _in_float32(runtime: Runtime, used: str | None) -> Remedy:
+    """`used` is the format that the runtime was seen to choose."""
+    name = FORMATS[used or "f32"]
+    return Remedy(runtime.in_full_precision() if used else None, f"turns {name} off", name)
 
 
 def _remedies_for_fault(
-    runtime: Runtime, first: Wrong, nodes: list[str], passes: list[str], tf32: bool
+    runtime: Runtime, first: Wrong, nodes: list[str], passes: list[str], used: str | None
 ) -> Iterator[Remedy]:
     if first.diagnosis is not None:
         yield from (Remedy(each.runtime, each.action) for each in runtime.workarounds() if each.diagnosis)
@@ -91,12 +103,13 @@ def _remedies_for_fault(
     elif first.cause != "model" and (moved := runtime.with_nodes_on_cpu(nodes)) is not None:
         action = f"runs {'that node' if len(nodes) == 1 else f'those {len(nodes)} nodes'} on ORT CPU"
         yield Remedy(moved, action)
-        yield Remedy(moved.in_full_precision() if tf32 else None, f"{action} and turns TF32 off")
+        full = _in_float32(moved, used)
+        yield Remedy(full.runtime, f"{action} and {full.action}")
 
 
-def _remedies_for_change(trial: Trial, role: int, tf32: bool) -> Iterator[Remedy]:
+def _remedies_for_change(trial: Trial, role: int, used: str | None) -> Iterator[Remedy]:
     run = trial.runs[role]
-    yield Remedy(run.runtime.in_full_precision() if tf32 else None, "turns TF32 off", "TF32")
+    yield _in_float32(run.runtime, used)
     if any(op_of(each.node).has(Trait.DEQUANTIZES) for each in index_of(run.model).nodes.values()):
         yield from (Remedy(each.runtime, each.action) for each in run.runtime.workarounds() if not each.diagnosis)
     # Between different runtimes, a change of passes that happened to help would be luck.

@@ -1,4 +1,4 @@
-"""Why a region is wrong: its kernel, an optimizer pass, or run-to-run variation. And whether TF32 hides a fault.
+"""Why a region is wrong: its kernel, an optimizer pass, or run-to-run variation. And whether a format hides a fault.
 
 A Wrong finding goes only where that region is audited again and found Right.
 """
@@ -106,11 +106,12 @@ def varies_between_runs(run: Run, wrong: Wrong, scope: Scope) -> bool:
 
 
 def with_full_precision(run: Run, found: Audit, scope: Scope) -> tuple[Audit, bool]:
-    """A small fault hides inside TF32's allowance. Also returns whether all those regions are Right without TF32."""
-    reduced = [each for each in found.findings if isinstance(each, Right) and each.own and each.own.precision == "tf32"]
+    """A small fault hides in a coarse format's allowance. Also returns whether those regions are Right in float32."""
+    reduced = [each for each in found.findings if isinstance(each, Right) and each.own and each.own.format]
     nodes = [name for each in reduced for name in each.region.nodes]
     if not nodes or (full := run.runtime.in_full_precision()) is None:
         return found, not nodes
     again = audit_with(run, using(full), nodes, scope)
     hidden = [dataclasses.replace(wrong, confirmed=True) for wrong in again.wrong]
-    return found.with_findings(hidden), again.clears(nodes)
+    is_still_reduced = any(isinstance(each, Right) and each.own and each.own.format for each in again.findings)
+    return found.with_findings(hidden), again.clears(nodes) and not is_still_reduced

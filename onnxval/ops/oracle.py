@@ -15,7 +15,7 @@ from onnxval.numerics.convert import Device, to_torch
 from onnxval.ops.core.call import Call
 from onnxval.ops.core.checking import OTHER_SIDE, check_output, screen_output
 from onnxval.ops.core.element_types import Unsupported
-from onnxval.ops.core.estimates import HALF_TYPES, Estimate, generic_estimate, onnx_type
+from onnxval.ops.core.estimates import HALF_TYPES, Estimate, generic_estimate
 from onnxval.ops.table import op_of
 from onnxval.report import Difference, OwnError
 
@@ -32,7 +32,10 @@ def estimate(node: ir.Node, inputs: Sequence[Estimate | None], arithmetic: Arith
         raise Unsupported(f"{node.op_type} is random")
     if op.semantics is None:
         raise Unsupported(f"the oracle lacks {node.op_type} at opset {node.version}")
-    results = Call(op, node, [item and item.as_input() for item in inputs], arithmetic, _device(inputs)).estimate()
+    storage = arithmetic.storage
+    # What is read on the host, such as Resize's scales, sets the node up and is not computed with.
+    given = [item and item.stored_as(None if at in op.host else storage).as_input() for at, item in enumerate(inputs)]
+    results = [each.stored_as(storage) for each in Call(op, node, given, arithmetic, _device(inputs)).estimate()]
     if any(value.name for value in node.outputs[len(results) :]):
         raise Unsupported(f"{node.op_type} with {len(node.outputs)} outputs")
     return [*results, *(Estimate(None, None) for _ in node.outputs[len(results) :])]
@@ -100,7 +103,8 @@ def check(
 def replayed(values: Sequence[Value], arithmetic: Arithmetic = PLAIN, device: Device = "cpu") -> list[Estimate]:
     """Estimates from another implementation's outputs, whose own error is unknown."""
     tensors = [to_torch(value, device) for value in values]
-    return [replace(generic_estimate(tensor, onnx_type(tensor), arithmetic), is_replayed=True) for tensor in tensors]
+    types = [Estimate.exactly(tensor, device).stored_as(arithmetic.storage).dtype for tensor in tensors]
+    return [replace(generic_estimate(*each, arithmetic), is_replayed=True) for each in zip(tensors, types, strict=True)]
 
 
 def undefined(node: ir.Node, inputs: Sequence[Estimate | Any]) -> str | None:

@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Callable
 
 from onnxval.audit.findings import Wrong
+from onnxval.audit.own_error import describe_fitting
 from onnxval.comparison import totals, wording
 from onnxval.comparison.summary import Summary, divergence_of, place_in
 from onnxval.comparison.verdict import verdict, why_inconclusive
 from onnxval.experiments.causes import Cause
-from onnxval.experiments.cures import Cured, cure_change, cure_fault, describe_cure
+from onnxval.experiments.cures import Cured, cure_change, cure_fault, cure_format, describe_cure
 from onnxval.experiments.faults import audit_and_narrow, guilty_passes, varies_between_runs, with_full_precision
 from onnxval.experiments.trial import Trial
 from onnxval.load.samples import Sample
@@ -35,9 +36,9 @@ def conclude(
 
     `shown` is the worst sample, if that is another. `case_of` gives the other changed ones, to check a cure on.
     """
-    is_tf32_right, cured = False, None
+    is_float32_right, cured = False, None
     if explain and explained.case.audits is not None and explained.case.results is not None:
-        explained, is_tf32_right = _without_tf32(explained)
+        explained, is_float32_right = _in_float32(explained)
     summary += explained.summary
     case, found = explained.case, verdict(summary)
     shown = explained if shown is None or found == "fault" else shown
@@ -51,10 +52,12 @@ def conclude(
     elif found in ("flip", "drift") and not (case.results and case.results.changed):
         comparison.notes.append("the change did not show when its sample was run again here, so it is unexplained")
     elif case.results is not None and found not in ("error", "inconclusive") and (summary.audited or found == "flip"):
-        cause = _cause(found, explained, is_tf32_right, explain)
+        cause = _cause(found, explained, is_float32_right, explain)
         comparison.first_divergent, comparison.origin = cause.divergence, cause.origin if summary.audited else None
         if explain and case.results.changed and case.audits is not None:
             cured = cure_change(case.trial, explained.table)
+        elif found == "precision" and is_float32_right:
+            comparison.cure = cure_format(case.trial, explained.table)
     if comparison.first_divergent is not None and comparison.first_divergent.sample is None:
         comparison.first_divergent.sample = case.sample.name
     origins = {} if cured is None else _check_cure(comparison, cured, summary, case, case_of)
@@ -83,10 +86,10 @@ def _check_cure(
     return {sample: cured.remedy.cause for sample in holds if holds[sample] and cured.remedy.cause}
 
 
-def _without_tf32(shown: Examination) -> tuple[Examination, bool]:
+def _in_float32(shown: Examination) -> tuple[Examination, bool]:
     trial, audits, are_right = shown.case.trial, list(shown.table.audits), True
-    for role in {role for kind, role in shown.table.reduced.values() if kind == "tf32"}:
-        trial.announce(f"running {trial.runs[role].side.label} with TF32 off")
+    for role in {role for _, role in shown.table.formats.values()}:
+        trial.announce(f"running {trial.runs[role].side.label} in float32")
         audits[role], is_right = with_full_precision(trial.runs[role], audits[role], trial.scope)
         are_right &= is_right
     return dataclasses.replace(shown, case=dataclasses.replace(shown.case, audits=(audits[0], audits[1]))), are_right
@@ -102,7 +105,7 @@ def _explain_fault(comparison: Comparison, shown: Examination, explain: bool) ->
     trial, (role, first) = shown.case.trial, _wrongs(shown)[0]
     run = trial.runs[role]
     comparison.first_divergent = found = divergence_of(first, run.side.label)
-    comparison.notes += filter(None, [first.undefined, first.diagnosis])
+    comparison.notes += filter(None, [first.undefined, first.diagnosis, describe_fitting(first)])
     if not explain or not run.runtime.can_rerun:
         return None
     if first.cause == "optimizer":
@@ -118,14 +121,14 @@ def _explain_fault(comparison: Comparison, shown: Examination, explain: bool) ->
     return cure_fault(trial, shown.table, role, wrongs, found.optimizers)
 
 
-def _cause(kind: Verdict, shown: Examination, is_tf32_right: bool, explain: bool) -> Cause:
+def _cause(kind: Verdict, shown: Examination, is_float32_right: bool, explain: bool) -> Cause:
     results, index, trial = shown.case.results, shown.table.index, shown.case.trial
     assert results is not None
     if not results.changed:
-        return shown.cause_search(set(index.nodes), is_tf32_right).of_agreement()
+        return shown.cause_search(set(index.nodes), is_float32_right).of_agreement()
     upstream = index.feeding(trial.own_outputs(results.changed_outputs))
     if kind == "drift":
-        return shown.cause_search(upstream, is_tf32_right, explain).of_drift(results)
+        return shown.cause_search(upstream, is_float32_right, explain).of_drift(results)
     nodes = index.nodes
     deciders = filter(None, shown.deciders)
     first = min(deciders, key=lambda each: nodes[each.flip.node].position if each.flip.node in nodes else len(nodes))

@@ -36,8 +36,8 @@ class Examination:
     def table(self) -> NodeTable:
         return NodeTable(self.case.indexes[-1], _audits(self.case), self.trace, self.case.trial.pairing.twins)
 
-    def cause_search(self, among: set[str], is_tf32_right: bool = False, experiment: bool = False) -> CauseSearch:
-        return CauseSearch(self.case.trial, self.table, among, is_tf32_right, experiment)
+    def cause_search(self, among: set[str], is_float32_right: bool = False, experiment: bool = False) -> CauseSearch:
+        return CauseSearch(self.case.trial, self.table, among, is_float32_right, experiment)
 
     @functools.cached_property
     def is_flip(self) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 from urllib.parse import quote, unquote
 
-from onnxval.arithmetic import Arithmetic
+from onnxval.arithmetic import FORMATS, Arithmetic
 from onnxval.errors import InputError
 from onnxval.runtimes.session import Session
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from onnxval.load.model import Model
 
 Kernels: TypeAlias = "str | os.PathLike[str] | Mapping[str, Callable[..., Any]] | None"
+_SPELLINGS = {"fp32": "f32", "fp16": "f16"} | {name.lower(): short for short, name in FORMATS.items()}
 _SWITCH = {"1": "on", "true": "on", "0": "off", "false": "off"}
 
 
@@ -44,6 +45,8 @@ class Runtime:
 
     # Each option with its possible values, or None for any text.
     known_options: ClassVar[Mapping[str, tuple[str, ...] | None]] = {}
+    # The values of the option `precision` that it can honour.
+    precisions: ClassVar[tuple[str, ...]] = tuple(FORMATS)
     # What a worker can import while it waits for its first request.
     preloaded_modules: ClassVar[tuple[str, ...]] = ()
     takes_kernels: ClassVar[bool] = False
@@ -88,15 +91,23 @@ class Runtime:
             key = "tf32" if key == "use_tf32" else key
             value = _SWITCH.get(value.lower(), value.lower()) if key == "tf32" else value
             options[key] = cls.checked_option(name, key, value)
+        if "tf32" in options and options.get("precision") == {"on": "f32", "off": "tf32"}[options["tf32"]]:
+            raise InputError(f"{name}: tf32={options['tf32']} contradicts precision={options['precision']}")
         return options
 
     @classmethod
     def checked_option(cls, name: str, key: str, value: str) -> str:
+        if key == "precision":
+            if (precision := _SPELLINGS.get(value.lower(), value.lower())) not in cls.precisions:
+                why = f"{name} cannot compute in {FORMATS[precision]}" if precision in FORMATS else "that is unknown"
+                raise InputError(f"{name}:precision={value}: {why}; it takes {', '.join(cls.precisions)}")
+            return precision
         if key not in cls.known_options:
             if (key, value) == ("tf32", "off"):  # True of any runtime that has no TF32.
                 return value
-            offer = f"it takes {', '.join(cls.known_options)}" if cls.known_options else "it takes none"
-            raise InputError(f"unknown option {key!r} for {name}: {offer}")
+            raise InputError(
+                f"unknown option {key!r} for {name}: it takes {', '.join([*cls.known_options, 'precision'])}"
+            )
         choices = cls.known_options[key]
         if choices is not None and value.lower() not in choices:
             raise InputError(f"{name}:{key}={value} is unknown: {key} is one of {', '.join(choices)}")
@@ -151,9 +162,14 @@ class Runtime:
         """The runtime that does the arithmetic: for a recording, the one that was recorded."""
         return self
 
+    @property
+    def precision(self) -> str | None:
+        """The coarsest of `FORMATS` in which it computes a float32 model. None where that is not declared."""
+        return self.options.get("precision", "f32" if self.precisions == ("f32",) else None)
+
     def reduced_arithmetic(self, quantized: bool, halves: bool) -> list[Arithmetic]:
         """What it may use in place of the graph's own types, the finest first, in a region with such nodes."""
-        return []
+        return [] if self.precision in (None, "f32") else [Arithmetic.of(self.precision or "")]
 
     # Edits, each None where this runtime has no such switch, or has it set already
 

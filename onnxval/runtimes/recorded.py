@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxval.arithmetic import Arithmetic
+from onnxval.arithmetic import Arithmetic, with_half_sums
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.model import Model, Value, output_names
 from onnxval.load.recorded import RecordedSample, Recording
@@ -19,7 +19,7 @@ from onnxval.runtimes.session import Arrays, Session, Tap
 
 
 class RecordedRuntime(Runtime):
-    """Its only option is `path`."""
+    """It is written `recorded:PATH`, or `recorded:PATH:precision=f16` to say how the run was made."""
 
     can_rerun = False
     _recording: Recording | None = None
@@ -28,10 +28,16 @@ class RecordedRuntime(Runtime):
     def parse_options(cls, name: str, text: str) -> dict[str, str]:
         if not text.strip():
             raise InputError("a recording needs its path: recorded:PATH")
-        return {"path": text.strip()}
+        path, given, precision = text.strip().rpartition(":precision=")
+        return (
+            {"path": path, "precision": cls.checked_option(name, "precision", precision)}
+            if given
+            else {"path": precision}
+        )
 
     def __str__(self) -> str:
-        return f"{self.name}:{self.options['path']}"
+        declared = f":precision={self.options['precision']}" if "precision" in self.options else ""
+        return f"{self.name}:{self.options['path']}{declared}"
 
     def info(self) -> dict[str, str]:
         return {} if self._recording is None else {"recorded": self._recording.label, **self._recording.info}
@@ -52,7 +58,17 @@ class RecordedRuntime(Runtime):
         recorded = self._recording.meta.get("provider") if self._recording is not None else None
         return parse_provider(recorded, libraries=self.libraries) if recorded else self
 
+    @property
+    def precision(self) -> str | None:
+        recorded = self.executed_by
+        if "precision" in self.options or recorded is self:
+            return super().precision
+        # The kernels that it may have been recorded with are not at hand.
+        return recorded.options.get("precision") if recorded.takes_kernels else recorded.precision
+
     def reduced_arithmetic(self, quantized: bool, halves: bool) -> list[Arithmetic]:
+        if declared := self.options.get("precision"):
+            return with_half_sums(Arithmetic.of(declared), halves)
         if (recorded := self.executed_by) is not self:
             return recorded.reduced_arithmetic(quantized, halves)
         # Nothing is known of the settings behind another tool's recording.

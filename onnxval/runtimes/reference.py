@@ -20,6 +20,8 @@ from onnxval.runtimes.windows import RunWindow, Windows
 
 
 class ReferenceRuntime(Runtime):
+    precisions = ("f32",)
+
     def info(self) -> dict[str, str]:
         return {"device": "CPU", "onnx": onnx.__version__, "numpy": np.__version__}
 

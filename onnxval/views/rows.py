@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from onnxval.arithmetic import FORMATS
 from onnxval.report import Comparison, Divergence, NodeReport, Report
 from onnxval.views import data_set
 from onnxval.views.text import describe_coverage
@@ -96,8 +97,10 @@ def _proof(comparison: Comparison) -> str:
         return ""
     if not divergent.confirmed:
         return " (unconfirmed)"
+    if divergent.cause == "tf32":
+        return " (confirmed with TF32 off)"
     by_noise = " (confirmed: noise of that size opens such a gap)" * (comparison.verdict == "drift")
-    return " (confirmed with TF32 off)" if divergent.cause == "tf32" else by_noise
+    return f" (confirmed with {FORMATS[divergent.format]} off)" if divergent.format else by_noise
 
 
 def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None) -> Iterator[Row]:

@@ -22,7 +22,9 @@ HALF_TYPES: dict[ir.DataType | None, torch.dtype] = {
     ir.DataType.FLOAT16: torch.float16,
     ir.DataType.BFLOAT16: torch.bfloat16,
 }
-FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE, *HALF_TYPES)
+# The finest first.
+FLOAT_TYPES = (ir.DataType.DOUBLE, ir.DataType.FLOAT, *HALF_TYPES)
+_STORED_AS = {"f32": ir.DataType.FLOAT, "f16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _ONNX_TYPES = {torch_type: ir.DataType.from_numpy(dtype) for dtype, torch_type in TORCH_TYPES.items()}
 # Shares of an element plus twice its tensor's root mean square. A gain of 1.0001 is 1,678 units.
 _GENERIC = 512 * UNIT
@@ -77,6 +79,19 @@ class Estimate:
         value = value.float()
         rounding = (value.to(HALF_TYPES[graph_type]) - value).abs_().nan_to_num_(0, 0)
         return cls(value, graph_type, rounding if rounding.any() else None)
+
+    def stored_as(self, storage: str | None) -> Estimate:
+        """On a runtime that may hold the tensor in this format, where that is coarser than the tensor's own type."""
+        dtype = _STORED_AS.get(storage or "")
+        if dtype is None or self.dtype not in FLOAT_TYPES or FLOAT_TYPES.index(self.dtype) >= FLOAT_TYPES.index(dtype):
+            return self
+        if self.is_exact and self.dtype != ir.DataType.DOUBLE:
+            return dataclasses.replace(
+                self, dtype=dtype, spread=Estimate.exactly(self.held, self.held.device, dtype).spread
+            )
+        spread = None if self.spread is None else self.spread.float()
+        relative = self.relative + (half_unit(dtype) or 2 * UNIT)
+        return dataclasses.replace(self, held=self.held.float(), dtype=dtype, spread=spread, relative=relative)
 
     def on(self, device: Device) -> Estimate:
         held, spread, ties = (to_torch(part, device) for part in (self.held, self.spread, self.ties))

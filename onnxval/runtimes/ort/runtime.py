@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import os
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from onnxval.arithmetic import Arithmetic
+from onnxval.arithmetic import FORMATS, Arithmetic, with_half_sums
 from onnxval.environment import has_gpu
 from onnxval.errors import InputError, ProviderError
 from onnxval.runtimes.base import Runtime, Workaround
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _MOST_THREADS = 1024
+_NOT_FORWARDED = ("precision", "tf32")
 _GPU_REMEDY = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
 
@@ -54,7 +56,6 @@ class OrtRuntime(Runtime):
         "opt": tuple(_LEVELS),
         "disable": None,
         "threads": None,
-        "tf32": ("on", "off"),
         "cpu": None,
     }
     preloaded_modules = ("onnxval.runtimes.ort.session",)
@@ -65,7 +66,7 @@ class OrtRuntime(Runtime):
     def checked_option(cls, name: str, key: str, value: str) -> str:
         if key == "threads" and not (value.isdecimal() and int(value) <= _MOST_THREADS):
             raise InputError(f"{name}:threads={value} is not a whole number up to {_MOST_THREADS}")
-        if key not in cls.known_options and ("." in key or cls.forwards_options):
+        if key not in (*cls.known_options, *_NOT_FORWARDED) and ("." in key or cls.forwards_options):
             return value
         return super().checked_option(name, key, value)
 
@@ -75,9 +76,8 @@ class OrtRuntime(Runtime):
 
     @property
     def execution_options(self) -> dict[str, str]:
-        return {
-            key: value for key, value in self.options.items() if key not in OrtRuntime.known_options and "." not in key
-        }
+        own = (*self.known_options, *_NOT_FORWARDED)
+        return {key: value for key, value in self.options.items() if key not in own and "." not in key}
 
     @property
     def level_name(self) -> str:
@@ -154,14 +154,9 @@ class OrtRuntime(Runtime):
 
         return OrtSession(StoredModel(**packed), self, tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
 
-    @property
-    def uses_tf32(self) -> bool:
-        return False
-
     def reduced_arithmetic(self, quantized: bool, halves: bool) -> list[Arithmetic]:
         """ORT's fusions quantize the float operands of a quantized region, and its GPU kernels sum in float16."""
-        tf32 = self.uses_tf32
-        return [Arithmetic(tf32=True)] * tf32 + [Arithmetic(tf32, low_precision=True)] * (quantized or halves)
+        return with_half_sums(Arithmetic.of(self.precision or "f32"), quantized or halves)
 
     def unoptimized(self) -> OrtRuntime | None:
         return None if self.options.get("opt") == "none" else self.with_options({"opt": "none"})
@@ -207,6 +202,7 @@ class OrtRuntime(Runtime):
 
 class OrtCpu(OrtRuntime):
     known_options: ClassVar = {key: OrtRuntime.known_options[key] for key in ("opt", "disable", "threads")}
+    precisions = ("f32",)
     forwards_options = False
     runs_anywhere = True
 
@@ -226,6 +222,12 @@ class OrtCpu(OrtRuntime):
 
 
 class _OnNvidia(OrtRuntime):
+    known_options: ClassVar = {**OrtRuntime.known_options, "tf32": ("on", "off")}
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.options.get("tf32") != "off" and self.options.get("precision") != "f32"
+
     def load_libraries(self) -> None:
         _preload_cuda()
 
@@ -236,13 +238,15 @@ class _OnNvidia(OrtRuntime):
 
 
 class OrtCuda(_OnNvidia):
+    precisions = ("f32", "tf32")
+
     @property
-    def uses_tf32(self) -> bool:
-        return self.options.get("tf32") != "off"
+    def precision(self) -> str:
+        return "tf32" if self.uses_tf32 else "f32"
 
     @property
     def execution_options(self) -> dict[str, str]:
-        switch = {"use_tf32": str(int(self.uses_tf32))} if "tf32" in self.options else {}
+        switch = {"use_tf32": str(int(self.uses_tf32))} if self.options.keys() & _NOT_FORWARDED else {}
         return super().execution_options | switch
 
     def tensor_device(self) -> str:
@@ -260,13 +264,44 @@ class OrtCuda(_OnNvidia):
         return super().info() | {"device": _gpu_name(self.options.get("device_id", "0")) or "CUDA"}
 
     def in_full_precision(self) -> Runtime | None:
-        return self.with_options({"tf32": "off"}) if self.uses_tf32 else None
+        off = {"tf32": "off"} | ({"precision": "f32"} if "precision" in self.options else {})
+        return self.with_options(off) if self.uses_tf32 else None
 
 
 class OrtTensorRt(_OnNvidia):
+    _SWITCHES: ClassVar = {"bf16": "trt_bf16_enable", "f16": "trt_fp16_enable"}
+
+    def _is_on(self, switch: str) -> bool:
+        return self.execution_options.get(switch, "").lower() in ("1", "true")
+
     @property
-    def uses_tf32(self) -> bool:
-        return True
+    def precision(self) -> str:
+        halves = (name for name, switch in self._SWITCHES.items() if self._is_on(switch))
+        return next(halves, "tf32" if self.uses_tf32 else "f32")
+
+    @property
+    def execution_options(self) -> dict[str, str]:
+        switch = self._SWITCHES.get(self.options.get("precision", ""))
+        return ({switch: "True"} if switch else {}) | super().execution_options
+
+    def start(self) -> None:
+        if not self.uses_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+            raise InputError(
+                f"{self}: ORT has no switch for TensorRT's TF32; set NVIDIA_TF32_OVERRIDE=0 to turn it off"
+            )
+        if self.options.get("precision", self.precision) != self.precision:
+            raise InputError(f"{self}: its other options make it compute in {FORMATS[self.precision]}")
+        super().start()
+
+    def reduced_arithmetic(self, quantized: bool, halves: bool) -> list[Arithmetic]:
+        """It quantizes a float model by itself if it is told to."""
+        return super().reduced_arithmetic(quantized or self._is_on("trt_int8_enable"), halves)
+
+    def in_full_precision(self) -> Runtime | None:
+        """As far as it goes: TF32 stays."""
+        off = dict.fromkeys(sorted(self.options.keys() & self._SWITCHES.values()), "False")
+        off |= {"precision": "tf32" if self.uses_tf32 else "f32"}
+        return self.with_options(off) if self.precision in self._SWITCHES else None
 
 
 @functools.cache

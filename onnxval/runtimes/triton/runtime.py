@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from onnxval.errors import ProviderError
+from onnxval.errors import InputError, ProviderError
 from onnxval.runtimes.base import Runtime
 from onnxval.runtimes.session import Session
 
@@ -22,6 +22,16 @@ class TritonRuntime(Runtime):
     preloaded_modules = ("onnxval.runtimes.triton.session", "triton")
     takes_kernels = True
     uses_torch = True
+
+    @property
+    def precision(self) -> str | None:
+        """Its own kernels compute in float32. Only the user knows what theirs do."""
+        return self.options.get("precision", "f32" if self.kernels is None else None)
+
+    def check(self, model: Model) -> None:
+        super().check(model)
+        if self.kernels is None and self.precision != "f32":
+            raise InputError(f"{self}: its own kernels compute in float32; precision= describes those of --kernels")
 
     def start(self) -> None:
         if importlib.util.find_spec("triton") is None:

@@ -1,0 +1,127 @@
+"""A side is judged by the arithmetic that it declares; an undeclared format must leave its mark."""
+
+import numpy as np
+import pytest
+import torch
+
+import onnxval
+from graphs import parse
+from onnxval.errors import InputError
+from onnxval.load.model import load_model
+from onnxval.load.recording_file import RecordingWriter
+from onnxval.runtimes import parse_provider
+from scripted import Scripted, as_tf32
+
+X, W = np.random.default_rng(0).standard_normal((2, 32, 32), np.float32)
+
+
+def chain():
+    return parse(
+        "(float[32, 32] x) => (float[32, 32] y) { [product] a = MatMul(x, w) [squash] b = Tanh(a) y = Mul(b, x) }", w=W
+    )
+
+
+def truncated(value):
+    return (value.view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+
+def with_kernels(provider="triton", **kernels):
+    return onnxval.compare(chain(), [Scripted(), provider], {"x": X}, kernels=kernels, atol=0.5).comparisons[0]
+
+
+PRODUCTS = {
+    "tl.dot": ("tf32", lambda a, b: truncated(a) @ truncated(b)),
+    "rounded": ("tf32", lambda a, b: as_tf32(a) @ as_tf32(b)),
+    "stored as float16": ("f16", lambda a, b: (a.half().float() @ b.half().float()).half().float()),
+    "bfloat16 factors": ("bf16", lambda a, b: a.bfloat16().float() @ b.bfloat16().float()),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_an_undeclared_format_is_named_but_unconfirmed_and_a_fault_where_float32_is_declared(name):
+    used, product = PRODUCTS[name]
+    found = with_kernels(MatMul=product)
+    first = found.first_divergent
+    assert (found.verdict, first.node, first.format, first.confirmed) == ("precision", "product", used, False)
+    assert f"precision={used}" in found.origin and "no kernel is wrong" not in found.origin
+    declared = with_kernels(f"triton:precision={used}", MatMul=product)
+    assert declared.verdict == "precision" and "no kernel is wrong" in declared.origin
+    assert with_kernels("triton:precision=f32", MatMul=product).faults == ["product"]
+
+
+@pytest.mark.parametrize("gain", [0.9993, 1.0003, 1.004])
+def test_a_fault_of_a_formats_size_is_not_taken_for_it(gain):
+    found = with_kernels(MatMul=lambda a, b: a @ b * gain)
+    assert found.faults == ["product"]
+    assert any("add the option precision=" in note for note in found.notes)
+
+
+def test_one_kernels_format_does_not_excuse_another_kernel():
+    found = with_kernels(MatMul=PRODUCTS["stored as float16"][1], Tanh=lambda a: a.tanh() * 1.0003)
+    assert found.faults == ["squash"]
+
+
+def test_a_declared_format_hides_no_larger_fault():
+    assert with_kernels("triton:precision=f16", MatMul=lambda a, b: a @ b * 1.05).faults == ["product"]
+
+
+@pytest.mark.parametrize(
+    ("made_on", "option", "gain", "verdict", "undeclared"),
+    [
+        ("tensorrt:trt_fp16_enable=1", "", 1, "precision", False),
+        ("tensorrt:precision=f16", "", 1.02, "fault", False),
+        ("tensorrt", "", 1, "fault", False),
+        (None, "", 1, "precision", True),
+        (None, "", 1.02, "fault", False),
+        (None, ":precision=f16", 1, "precision", False),
+        (None, ":precision=f32", 1, "fault", False),
+    ],
+)
+def test_a_float16_engine_of_a_float32_model(tmp_path, made_on, option, gain, verdict, undeclared):
+    def half(value):
+        return value.astype(np.float16).astype(np.float32)
+
+    a = half(half(X) @ half(W))
+    b = half(np.tanh(a) * gain)
+    # The last node rounds one operand only, so its error has no mark of its own.
+    tensors = {"a": a, "b": b, "y": b * half(X) * np.float32(1.0002)}
+    with RecordingWriter(tmp_path / "run", load_model(chain()), "engine", {}) as writer:
+        writer.set_meta("provider", made_on)
+        writer.begin_sample("one", {"x": X})
+        for name, value in tensors.items():
+            writer.add_tensor(name, value)
+        writer.end_sample({"y": tensors["y"]}, {})
+    found = onnxval.compare(chain(), [Scripted(), f"recorded:{tmp_path / 'run'}{option}"], atol=0.5).comparisons[0]
+    assert found.verdict == verdict
+    assert gain == 1 or found.faults == ["squash"]
+    assert verdict == "fault" or found.nodes[1].own.undeclared == undeclared
+
+
+@pytest.mark.parametrize(
+    "provider",
+    [
+        "cpu:precision=f16",
+        "cpu:tf32=on",
+        "cuda:precision=bf16",
+        "cuda:tf32=off:precision=tf32",
+        "reference:precision=tf32",
+        "triton:precision=f16",
+        "triton:precision=f8",
+        "tensorrt:tf32=off",
+        "tensorrt:precision=f32",
+        "tensorrt:precision=tf32:trt_fp16_enable=1",
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_an_error(provider, monkeypatch):
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    with pytest.raises(InputError):
+        runtime = parse_provider(provider)
+        runtime.check(load_model(chain()))
+        runtime.start()
+
+
+def test_precision_reaches_the_execution_provider():
+    assert parse_provider("cuda:precision=FP32").execution_options == {"use_tf32": "0"}
+    engine = parse_provider("tensorrt:precision=f16")
+    assert engine.execution_options == {"trt_fp16_enable": "True"}
+    assert engine.in_full_precision().execution_options == {}
