@@ -124,7 +124,7 @@ class Judging:
                 if not wider.outside:
                     fitting = dataclasses.replace(_under(Arithmetic.of(name), wider), undeclared=True)
                     finest = finest or fitting
-                    if shows_format(members, members[-1].estimates[PLAIN], name):
+                    if shows_format(members, estimates_of(members[-1]), name):
                         return fitting, True
         return finest, False
 
