@@ -19,6 +19,7 @@ import sys
 from pathlib import Path
 
 os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false", "HF_HUB_OFFLINE": "1"}
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_ALBUMENTATIONS_UPDATE": "1"}
 
 import numpy as np
 import onnxruntime
@@ -113,6 +114,11 @@ def distance(own: Found, theirs: Found, case: Case, size: tuple[int, int]) -> fl
 
 def main(folder: str, *chosen: str) -> int:
     Path(folder).mkdir(parents=True, exist_ok=True)
+    # Ultralytics' settings go there too, so that turning its analytics off leaves the user's own alone.
+    os.environ["YOLO_CONFIG_DIR"] = str(Path(folder).absolute())
+    import ultralytics
+
+    ultralytics.settings.update(sync=False)
     failures = 0
     for name in chosen or CASES:
         try:

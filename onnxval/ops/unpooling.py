@@ -12,7 +12,7 @@ from onnxval.ops.core.allowances import rearranged
 from onnxval.ops.core.call import Call
 from onnxval.ops.core.element_types import moved, require
 from onnxval.ops.core.estimates import Estimate
-from onnxval.ops.core.geometry import ints, window
+from onnxval.ops.core.geometry import ints, pad_ends, window
 from onnxval.ops.core.record import Op
 from onnxval.ops.core.sums import weighted_sum
 from onnxval.ops.indexing import scatter_elements
@@ -51,10 +51,10 @@ def col2im(
     padded = columns.new_zeros(*blocks.shape[:2], *map(sum, zip(sliding.begin, lengths, sliding.end, strict=True)))
     for tap, block in zip(sliding.taps(sliding.output), blocks.unbind(2), strict=True):
         padded[tap] += block
-    return padded[..., *(slice(begin, begin + length) for begin, length in zip(sliding.begin, lengths, strict=True))]
+    return pad_ends(padded, [-begin for begin in sliding.begin], [-end for end in sliding.end])
 
 
-def _unpool_allowance(call: Call) -> Estimate:
+def _unpool_allowance(call: Call) -> list[Estimate]:
     require(call[1].is_exact, "indices that may go either way")
     return rearranged(call)
 
