@@ -12,7 +12,6 @@ import os
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,6 @@ from onnxval.pipeline.running import OpenSides
 from onnxval.report import Change, Detection, Divergence, Failure, Flip
 from onnxval.workers.runner import Runner
 
-_FORMAT = 1
 # These do not change the report, or are compared by what they name.
 _NOT_OPTIONS = {
     *FORMATS,
@@ -127,7 +125,8 @@ def _describe_run(sides: OpenSides, data: DataSet) -> dict[str, str]:
     runtimes = [runner.provider.runtime for runner in sides.runners]
     functions = request.kernels if isinstance(request.kernels, Mapping) else {}
     described = {
-        "onnxval's version": (version("onnxval"), _FORMAT),
+        # A version's number would not tell two commits apart.
+        "onnxval's version": _digest_of(sorted(Path(__file__).parents[1].rglob("*.py"))),
         "the model": model_hash(models.original),
         "the twin": None if models.twin is models.original else model_hash(models.twin),
         "the inputs": _digest_of(data.source.files),
