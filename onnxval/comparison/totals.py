@@ -19,14 +19,14 @@ _Tally = TypeVar("_Tally", bound=Tally)
 _CONFIDENCE = 0.95
 _SMALLEST_MARGIN = 1e-9
 _DECISIONS = {
-    "score": "a score cut",
-    "iou": "an IoU cut",
+    "score": "the score cut",
+    "iou": "the IoU cut",
     "order": "the order of two scores",
     "compare": "a comparison",
     "round": "a rounding",
     "bounds": "a test of bounds",
 }
-NOT_TRACED = "not traced to a decision (--inspect N traces N)"
+NOT_TRACED = "not traced to a decision (--inspect all traces every sample)"
 
 
 def samples_of(summary: Summary, shown: int | None) -> Samples:
@@ -46,9 +46,8 @@ def wilson_interval(hits: int, total: int) -> tuple[float, float]:
         return 0.0, 1.0
     z = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)
     centre, reach = hits + z**2 / 2, z * math.sqrt(hits * (total - hits) / total + z**2 / 4)
-    return (centre - reach) / (total + z**2) if hits else 0.0, (centre + reach) / (
-        total + z**2
-    ) if hits < total else 1.0
+    low, high = (centre - reach) / (total + z**2), (centre + reach) / (total + z**2)
+    return low if hits else 0.0, high if hits < total else 1.0
 
 
 def totals_of(summary: Summary) -> Totals | None:
@@ -90,22 +89,26 @@ def changed_samples(summary: Summary, origins: Mapping[int, str]) -> list[Change
 
 
 def _cause(summary: Summary, sample: int, origin: str | None) -> str:
-    decision = summary.explanations[sample].decision
+    decision, result = summary.explanations[sample].decision, summary.results[sample]
     if sample in summary.random:
-        text = "a random node"
+        text = "a random node changed the results"
     elif decision is not None and decision.close:
         is_whole = sample in summary.flipped - summary.drifted
-        text = f"a close call on {_decision(decision)}{'' if is_whole else ', among other changes'}"
+        text = f"a close call on {_decision(decision)} went the other way{'' if is_whole else ', among other changes'}"
     elif decision is not None:
-        text = f"values far apart at {_decision(decision)}"
+        text = f"values far apart, not a close call, decided {_decision(decision)}"
+    elif not (sample in summary.drifted and summary.audited):
+        return NOT_TRACED if origin is None else f"{origin}; {NOT_TRACED}"
+    elif result.unit == "detection" and not any(result.counts[1:]):
+        text = "the same detections, but their scores or other numbers differ by more than the tolerance"
     else:
-        is_traced = sample in summary.drifted and summary.audited
-        text = "values drifted, and no flipped decision was found" if is_traced else NOT_TRACED
-    return text if origin is None else f"{origin}, then {text}" if text != NOT_TRACED else f"{origin}; {text}"
+        text = "the numbers drifted apart, and no single decision was found to blame"
+    return text if origin is None else f"{origin}, then {text}"
 
 
 def _decision(flip: Flip) -> str:
-    return f"{_DECISIONS[flip.kind]} " + (f"in {flip.node} ({flip.op_type})" if flip.op_type else "outside the graph")
+    where = f"in {flip.node} ({flip.op_type})" if flip.op_type else "after the model"
+    return f"{_DECISIONS[flip.kind]} {where}"
 
 
 def cause_groups(changed: list[ChangedSample]) -> list[CauseGroup]:

@@ -48,8 +48,8 @@ def of_faults(faults: list[Wrong]) -> str:
     return " and ".join(count(number, noun) for noun, number in counts.items() if number)
 
 
-def of_tally(tally: Tally, dropped: str = "lost") -> str:
-    kinds = {dropped: tally.dropped, "added": tally.added, "relabelled": tally.relabelled, "moved": tally.moved}
+def of_tally(tally: Tally) -> str:
+    kinds = {"lost": tally.dropped, "added": tally.added, "relabelled": tally.relabelled, "moved": tally.moved}
     return ", ".join(f"{number:,} {kind}" for kind, number in kinds.items() if number)
 
 
@@ -86,10 +86,10 @@ def _of_change(results: Results) -> str:
             changed = report.dropped + report.added + report.relabelled + report.moved
             return f"{count(changed, report.unit)} changed"
         tally = Tally(report.matched, report.dropped, report.added, report.relabelled, report.moved)
-        return f"of {count(len(report.reference), 'detection')}, {of_tally(tally, 'dropped')}"
+        return f"of {count(len(report.reference), 'detection')}, {of_tally(tally)}"
     name, objection = next(iter(results.failing.items()))
     more = f", and {len(results.failing) - 1} more" if len(results.failing) > 1 else ""
-    return f"{name} is past its gate: {objection}{more}"
+    return f"{name} differs too much: {objection}{more}"
 
 
 def _of_agreement(results: Results) -> str:

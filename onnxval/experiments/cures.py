@@ -68,7 +68,7 @@ def describe_cure(cured: Cured, trial: Trial, holds: Mapping[str, bool], changed
     if changed == len(holds) <= 1 and not uncured:
         effect = _recovered(cured.results)
     elif len(holds) == changed and not uncured:
-        effect = f"all {changed:,} changed samples then match"
+        effect = f"{'both' if changed == 2 else f'all {changed:,}'} changed samples then match"
     else:
         effect = f"{len(holds) - len(uncured):,} of the {changed:,} changed samples then match"
         effect += f", but not {some(uncured)}" if uncured else ""

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from onnxval.comparison.wording import count, of_tally, percent
 from onnxval.report import ChangedSample, Comparison, Detection, GateResult, MeanAveragePrecision, Samples, Tally
 
+KINDS = {"dropped": "lost", "added": "added", "relabelled": "relabelled", "moved": "moved"}
+
 
 def describe_gate(gate: GateResult) -> str:
     state = "holds" if gate.holds else "cannot be checked" if gate.value is None else "FAILS"
@@ -15,8 +17,18 @@ def describe_gate(gate: GateResult) -> str:
 
 def describe_rate(samples: Samples) -> str:
     low, high = map(percent, samples.interval)
-    rate = f"{percent(samples.flip_rate)}; 95% confidence interval {low} to {high}"
-    return f"{len(samples.changed):,} of {samples.total:,} changed ({rate})"
+    expected = f"on more data like this, expect {low} to {high} (95% confidence interval)"
+    return f"{len(samples.changed):,} of {samples.total:,} changed; {expected}"
+
+
+def describe_worst(sample: ChangedSample) -> str:
+    """With its worst change, which says what happened to which box."""
+    if sample.tally is None or not sample.changes:
+        return f"{sample.name}: {sample.description}"
+    change, text = sample.changes[0], sample.description
+    if (detection := change.reference or change.candidate) and detection.box is not None:
+        text = text.replace("): ", f") is {KINDS[change.kind]}: ", 1).replace(") is moved: ", ") has moved: ", 1)
+    return f"{sample.name}{f' ({of_tally(sample.tally)})' * (sample.tally.changes > 1)}: {text}"
 
 
 def describe_sample(sample: ChangedSample) -> str:
@@ -27,7 +39,7 @@ def describe_sample(sample: ChangedSample) -> str:
 
 def describe_map(found: MeanAveragePrecision) -> str:
     if found.labels is None:
-        return f"{found.candidate:.4f} for the candidate, with the reference's detections as labels"
+        return f"{found.candidate:.4f} on the candidate, taking the reference's detections for the labels"
     change = f"{found.candidate - found.reference:+.4f}"
     return f"{found.reference:.4f} on the reference, {found.candidate:.4f} on the candidate ({change}); {found.assumed}"
 
@@ -37,17 +49,17 @@ def class_name(found: Tally | Detection) -> str:
 
 
 def figures(comparison: Comparison, limit: int | None) -> Iterator[tuple[str, str]]:
-    totals = comparison.totals
-    if totals is not None and comparison.samples.total > 1 and comparison.verdict != "identical":
+    totals, is_set = comparison.totals, comparison.samples.total > 1
+    if is_set:
+        yield "samples", describe_rate(comparison.samples)
+    if totals is not None and is_set and comparison.verdict != "identical":
         if totals.unit == "detection" and totals.reference:
             yield "detections", "; ".join(_differences(totals))
         changed = [each for each in totals.classes if each.changes] if len(totals.classes) > 1 else []
-        listed = [f"{class_name(each)} ({each.reference:,}): {of_tally(each)}" for each in changed[:limit]]
+        listed = [f"{class_name(each)}: {of_tally(each)}, of {each.reference:,}" for each in changed[:limit]]
         if listed:
-            yield (
-                "by class",
-                "; ".join(listed) + f"; and {len(changed) - len(listed):,} more" * (len(listed) < len(changed)),
-            )
+            more = f"; and {len(changed) - len(listed):,} more (-v lists them)" * (len(listed) < len(changed))
+            yield "by class", "; ".join(listed) + more
     if comparison.map is not None and (comparison.map.labels or comparison.samples.changed):
         yield "mAP", describe_map(comparison.map)
 
@@ -55,16 +67,13 @@ def figures(comparison: Comparison, limit: int | None) -> Iterator[tuple[str, st
 def _differences(tally: Tally) -> Iterator[str]:
     yield f"{tally.kept:,} of {tally.reference:,} kept ({percent(tally.kept / tally.reference)})"
     if tally.mean_iou is not None:
-        yield f"IoU {tally.mean_iou:.4g} on average, lowest {tally.lowest_iou:.4g}"
+        yield f"IoU between the two sides {tally.mean_iou:.4g} on average, lowest {tally.lowest_iou:.4g}"
     if tally.mean_score_change is not None:
         yield f"scores differ by {tally.mean_score_change:.2g} on average, at most {tally.largest_score_change:.2g}"
 
 
-def causes(comparison: Comparison) -> list[tuple[str, str]]:
-    return [
-        ("" if place else "why", f"{count(len(group.samples), 'sample')}: {group.description}")
-        for place, group in enumerate(comparison.causes)
-    ]
+def causes(comparison: Comparison) -> list[str]:
+    return [f"{count(len(group.samples), 'sample')}: {group.description}" for group in comparison.causes]
 
 
 def suggested_gates(comparison: Comparison) -> str:

@@ -42,7 +42,7 @@ def _suite(report: Report, comparison: Comparison) -> Element:
     else:
         is_shown = comparison.coverage.judged and not comparison.doubts and comparison.failure is None
         add_case(
-            "no node is wrong", None if is_shown else "skipped", f"judged: {describe_coverage(comparison.coverage)}"
+            "no node is wrong", None if is_shown else "skipped", f"checked: {describe_coverage(comparison.coverage)}"
         )
     for gate in comparison.gates:
         add_case(

@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
 
 from onnxval.arithmetic import FORMATS
-from onnxval.report import Comparison, Divergence, NodeReport, Report
+from onnxval.comparison.wording import count
+from onnxval.report import Change, Comparison, Divergence, NodeReport, Report
 from onnxval.views import data_set
 from onnxval.views.text import describe_coverage
 
 _STATUS_ORDER = ("identical", "rounding", "precision", "inherited", "flip", "fault", "unjudged")
 _PLACES = {"cpu": "ORT CPU", "torch": "torch", "triton": "Triton", "user": "your kernels", "cuda": "CUDA"}
-_DRIFT_ROWS = {"overflow": "overflow", "unexplained": "opens at", "specification": "opens at"}
+_LONGEST_SIDE = 24
 FEW = 3
 Row = tuple[str, str]
 
 
 def pair(report: Report, comparison: Comparison) -> str:
-    return f"{comparison.reference} vs {comparison.candidate}" + (f" ({report.against})" if report.against else "")
+    if (files := _file_names(report)) and comparison.reference == comparison.candidate:
+        return f"{files[0]} vs {files[1]} on {comparison.candidate}"
+    twin = files[1] if files else report.against
+    return f"{comparison.reference} vs {comparison.candidate}" + (f" ({twin})" if twin else "")
+
+
+def _file_names(report: Report) -> tuple[str, str] | None:
+    """Of a model and its twin, if those tell them apart."""
+    first, second = PurePath(report.model).name, PurePath(report.against or "").name
+    return (first, second) if first.endswith(".onnx") and second.endswith(".onnx") and first != second else None
 
 
 def outcome(report: Report, comparison: Comparison) -> str:
@@ -42,53 +54,74 @@ def run_rows(report: Report, limit: int | None) -> list[Row]:
 
 
 def with_side_names(text: str, report: Report, comparison: Comparison) -> str:
-    """Where the providers' labels tell the sides apart, they read better than the roles."""
-    if report.against is not None or comparison.reference == comparison.candidate:
+    """Where short names tell the sides apart, they read better than the roles."""
+    names = comparison.reference, comparison.candidate
+    if report.against is not None:
+        first, second = (name.removesuffix(".onnx") for name in _file_names(report) or ("", ""))
+        names = first, second
+    if names[0] == names[1] or max(map(len, names)) > _LONGEST_SIDE:
         return text
-    for role, label in (("reference", comparison.reference), ("candidate", comparison.candidate)):
-        text = text.replace(f"on the {role}", f"on {label}").replace(f"on {role}", f"on {label}")
-    return text
+    by_role = dict(zip(("reference", "candidate"), names, strict=True))
+    return re.sub(r"\bon (?:the )?(reference|candidate)\b(?!')", lambda found: f"on {by_role[found[1]]}", text)
 
 
 def comparison_rows(report: Report, comparison: Comparison, limit: int | None) -> Iterator[Row]:
-    def sides(text: str) -> str:
-        return with_side_names(text, report, comparison)
+    """What a reader asks, in that order: may I ship, why, what is the worst, what helps, and how much was checked."""
+    for label, text in _comparison_rows(comparison, limit):
+        yield label, text if label == "python" else with_side_names(text, report, comparison)
 
+
+def _comparison_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
     divergent, samples, is_set = comparison.first_divergent, comparison.samples, comparison.samples.total > 1
     if comparison.verdict == "fault" and divergent is not None:
         yield from _fault_rows(comparison, divergent, limit)
     yield from _some([("unreadable", reason) for reason in samples.unreadable.values()], limit, "files")
     yield from (("gate", data_set.describe_gate(gate)) for gate in comparison.gates)
-    yield from data_set.figures(comparison, limit)
     changes = comparison.detections.changes if comparison.detections else []
-    most = limit and 1 if is_set else limit
+    told = changes[: limit and 1 if is_set else limit]
+    yield from _under("why", _reasons(comparison, told, limit))
     if shown := next((each for each in comparison.changed_samples if is_set and each.name == samples.shown), None):
-        yield "worst", f"{shown.name}: {sides(data_set.describe_sample(shown))}"
-    kinds = {"dropped": "lost"} if is_set else {}
-    yield from _some([(kinds.get(each.kind, each.kind), sides(each.description)) for each in changes], most, "changes")
-    if is_set:
-        yield from _some(data_set.causes(comparison), limit, "causes")
-    where = f" in {divergent.sample}" if divergent is not None and is_set and divergent.sample != samples.shown else ""
-    if comparison.verdict == "flip" and divergent is not None:
-        told = any(change.decision and change.decision.node == divergent.node for change in changes[:most])
-        detail = "" if told else f": {sides(divergent.description)}"
-        if not (is_set and told and divergent.confirmed):
-            yield "decided", f"{_node(divergent)}{where}{detail}{'' if divergent.confirmed else ' (unconfirmed)'}"
-    if comparison.verdict == "drift" and divergent is not None:
-        yield _DRIFT_ROWS.get(divergent.cause, "largest"), f"{_node(divergent)}{where}: {divergent.description}"
-    if comparison.origin:
-        yield "cause", comparison.origin + _proof(comparison)
+        yield "worst", data_set.describe_worst(shown)
+    if not (shown and limit):
+        yield from _some([(data_set.KINDS[each.kind], each.description) for each in changes], limit, "changes")
     if comparison.cure is not None:
-        yield "cure", f"{comparison.cure.provider} {comparison.cure.description} (checked)"
+        yield "fix", f"use {comparison.cure.provider}, which {comparison.cure.description} (checked)"
         yield from (("python", line) for line in (comparison.cure.session_code or "").splitlines())
     if comparison.failure is not None:
         yield "error", comparison.failure.message
-    near = [("near-flip", f"{flip.node}: {sides(flip.description)}") for flip in comparison.near_flips]
+    yield from data_set.figures(comparison, limit)
+    near = [("near miss", f"{flip.node}: {flip.description}") for flip in comparison.near_flips]
     if comparison.verdict != "fault" and not (limit and is_set and samples.changed):
-        yield from _some(near, limit and 1, "near-flips")
+        yield from _some(near, limit and 1, "decisions that nearly flipped")
     if limit is None:
-        yield from (("flip", f"{flip.node}: {sides(flip.description)}") for flip in comparison.flips)
+        yield from (("flip", f"{flip.node}: {flip.description}") for flip in comparison.flips)
     yield from _closing_rows(comparison, limit)
+
+
+def _reasons(comparison: Comparison, told: list[Change], limit: int | None) -> Iterator[str]:
+    """Where the error comes from, and then what it did. `told` are the changes that have a row of their own."""
+    divergent, samples, is_set = comparison.first_divergent, comparison.samples, comparison.samples.total > 1
+    if comparison.origin:
+        # The row on what was checked says that.
+        yield comparison.origin.removesuffix("; no kernel is wrong") + _proof(comparison)
+    where = f" in {divergent.sample}" if divergent is not None and is_set and divergent.sample != samples.shown else ""
+    if comparison.verdict == "flip" and divergent is not None:
+        is_told = any(change.decision and change.decision.node == divergent.node for change in told)
+        if not (is_set and is_told and divergent.confirmed):
+            detail = "" if is_told else f": {divergent.description}"
+            yield f"a close call in {_node(divergent)} went the other way{where}{detail}{_doubt(divergent)}"
+    if comparison.verdict == "drift" and divergent is not None:
+        yield f"{_node(divergent)}{where}: {divergent.description}"
+    if is_set:
+        yield from (text for _, text in _some([("", text) for text in data_set.causes(comparison)], limit, "causes"))
+
+
+def _under(label: str, lines: Iterable[str]) -> list[Row]:
+    return [("" if place else label, line) for place, line in enumerate(lines)]
+
+
+def _doubt(divergent: Divergence) -> str:
+    return "" if divergent.confirmed else " (unconfirmed)"
 
 
 def _proof(comparison: Comparison) -> str:
@@ -116,7 +149,7 @@ def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None
         "nondeterminism": "the node does not give the same result on every run",
         "optimizer": f"ORT's optimizer: {' + '.join(divergent.optimizers) or 'no single set of passes was found'}",
     }
-    yield "cause", causes.get(divergent.cause, divergent.cause) + ("" if divergent.confirmed else " (unconfirmed)")
+    yield "why", causes.get(divergent.cause, divergent.cause) + _doubt(divergent)
     if others := [name for name in comparison.faults if name not in divergent.region]:
         yield "also wrong", _names(_by_region(others, comparison.nodes, limit and 4), limit and 6)
 
@@ -130,33 +163,34 @@ def _by_region(names: list[str], nodes: list[NodeReport], limit: int | None) -> 
 
 def _closing_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
     samples = comparison.samples
-    if samples.total > 1:
-        names = [each.name for each in comparison.changed_samples] or samples.changed
-        yield "samples", data_set.describe_rate(samples) + (f": {_names(names, limit)}" if names else "")
+    if limit is None and samples.total > 1 and samples.changed:
+        yield "changed", ", ".join([each.name for each in comparison.changed_samples] or samples.changed)
     if comparison.detections is not None:
-        yield "results", comparison.detections.assumed
+        yield "read as", comparison.detections.assumed
     if comparison.nodes and (samples.inspected or samples.total <= 1):
-        yield "nodes", _node_counts(comparison.nodes)
+        yield from _node_counts([node for node in comparison.nodes if node.counted], is_brief=limit is not None)
     if samples.total:
-        is_cleared = comparison.coverage.judged and not (comparison.faults or comparison.doubts or comparison.failure)
-        yield "judged", "no node was found wrong: " * bool(is_cleared) + describe_coverage(comparison.coverage)
+        is_cleared = not (comparison.faults or comparison.doubts or comparison.failure)
+        yield "checked", describe_coverage(comparison.coverage, is_cleared)
     yield from _some([("not judged", text) for text in comparison.not_inspected], limit, "reasons")
     yield from _some([("note", text) for text in comparison.notes], limit, "notes")
     if samples.total > 1 and comparison.verdict in ("flip", "drift") and not comparison.gates:
-        yield "gate", f"none, so any change fails; {data_set.suggested_gates(comparison)} can let some pass"
+        yield "note", f"any change fails; to allow some, set {data_set.suggested_gates(comparison)}"
 
 
 def _node(divergent: Divergence) -> str:
     return f"{divergent.node} ({divergent.op_type})" if divergent.op_type else divergent.node
 
 
-def _node_counts(nodes: list[NodeReport]) -> str:
-    nodes = [node for node in nodes if node.counted]
-    statuses = Counter(node.status for node in nodes)
-    counts = ", ".join(f"{statuses[status]:,} {status}" for status in _STATUS_ORDER if statuses[status])  # type: ignore[index]
+def _node_counts(nodes: list[NodeReport], is_brief: bool) -> Iterator[Row]:
+    """In brief, only where the candidate ran in several places, as after a fall-back."""
+    statuses = Counter[str](node.status for node in nodes)
     places = Counter(node.ran_on for node in nodes if node.ran_on != "folded")
-    ran = ", ".join(f"{number:,} {_PLACES.get(place, place)}" for place, number in places.most_common())
-    return f"{len(nodes):,}: {counts}" + (f"; ran on: {ran}" if ran else "")
+    if len(places) > is_brief:
+        ran = (f"{_PLACES.get(place, place)} ({count(number, 'node')})" for place, number in places.most_common())
+        yield "ran on", ", ".join(ran)
+    if not is_brief:
+        yield "nodes", ", ".join(f"{statuses[status]:,} {status}" for status in _STATUS_ORDER if statuses[status])
 
 
 def _names(names: Sequence[str], limit: int | None) -> str:

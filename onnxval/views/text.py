@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from onnxval.comparison.wording import count
 from onnxval.report import Coverage
 
 
@@ -18,7 +19,9 @@ def as_argument(path: str | os.PathLike[str]) -> str:
     return f"./{path}" if os.fspath(path).startswith("-") else os.fspath(path)
 
 
-def describe_coverage(coverage: Coverage) -> str:
+def describe_coverage(coverage: Coverage, is_cleared: bool = False) -> str:
+    """`is_cleared` says that nothing speaks against the nodes that were judged."""
+
     def share(part: int, whole: int, noun: str) -> str:
         if part == whole:
             return f"the one {noun}" if whole == 1 else f"all {whole:,} {noun}s"
@@ -30,8 +33,12 @@ def describe_coverage(coverage: Coverage) -> str:
     )
     if not coverage.judged and coverage.nodes:
         return "no node: only the results were compared, so a wrong kernel may go unseen"
-    agreed = f"; {coverage.agreed:,} more agree to the bit, which does not show them right" * bool(coverage.agreed)
-    others = "; the others by their results alone (--inspect all judges all)" * (
-        coverage.samples_judged < coverage.samples
-    )
-    return f"{nodes} on {samples}{others}{agreed}"
+    parts = [f"{nodes} on {samples}"]
+    if is_cleared and coverage.judged:
+        is_whole = (coverage.judged, coverage.samples_judged) == (coverage.nodes, coverage.samples)
+        parts.append("no kernel is wrong" if is_whole else "none is wrong there")
+    if coverage.samples_judged < coverage.samples:
+        parts.append("of the other samples, only the results (--inspect all checks their nodes too)")
+    if coverage.agreed:
+        parts.append(f"{count(coverage.agreed, 'unchecked node')} gave equal bits on both sides, which proves nothing")
+    return "; ".join(parts)

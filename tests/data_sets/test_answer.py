@@ -54,7 +54,7 @@ def test_causes_are_grouped_and_the_cure_is_checked_on_samples_no_longer_in_memo
     )
     (found,) = compare(inputs).comparisons
     ((description, names),) = [(group.description, group.samples) for group in found.causes]
-    assert description == "TF32, then a close call on a comparison in cut (Greater)"
+    assert description == "TF32, then a close call on a comparison in cut (Greater) went the other way"
     assert sorted(names) == found.samples.changed == found.samples.flipped and len(found.samples.inspected) == 1
     assert found.cure.description == "turns TF32 off; all 4 changed samples then match"
     assert all(each.changes[0].decision.node == "cut" for each in found.changed_samples)

@@ -11,7 +11,7 @@ VERDICTS = {
     "precision": "Reduced precision explains the difference, and the results hold.",
     "inconclusive": "Nothing was really compared, or judging failed.",
     "error": "A provider could not run, or a sample could not be read.",
-    "drift": "No node was found wrong, but a result is past its gate.",
+    "drift": "No node was found wrong, but a result differs by more than its tolerance.",
     "flip": "No node was found wrong, but a decision flipped and changed the results.",
     "fault": "A node or fused region is wrong on its own inputs.",
 }
