@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 class TritonRuntime(Runtime):
     known_options: ClassVar = {"kernels": ("default", "all"), "cpu": None}
-    preloaded_modules = ("onnxval.runtimes.triton.session", "triton")
+    # Not Triton itself: its import defines kernels, such as `tl.sum`, and so must wait for `start`.
+    preloaded_modules = ("onnxval.runtimes.triton.session",)
     takes_kernels = True
     uses_torch = True
 
