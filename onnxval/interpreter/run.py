@@ -6,18 +6,25 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
 from onnxval.errors import InputError, ProviderError
+from onnxval.interpreter.fusions import Fusion, in_running_order
+from onnxval.interpreter.kernel_calls import KernelCall
 from onnxval.interpreter.replay import replay
-from onnxval.interpreter.user_kernels import KernelError, Misconduct
+from onnxval.interpreter.user_kernels import FusedKernel, KernelError, Misconduct
 from onnxval.load.model import Model, Value, captures, name_nodes, reads, subgraphs
 from onnxval.numerics.convert import Device, stored_array, to_numpy, to_torch
 from onnxval.ops import OPERATORS, Table, Unsupported, op_of
+from onnxval.ops.core.element_types import require
 
 Scope: TypeAlias = MutableMapping[ir.Value, Any]
+# What runs next, and the tensors that nothing needs after it.
+Plan: TypeAlias = list[tuple[ir.Node | Fusion, list[ir.Value]]]
 FALLBACK = "cpu"
+USER = "user"
 
 
 class Interpreter:
@@ -37,15 +44,20 @@ class Interpreter:
         self.on_cpu: set[str] = set()
         # Custom operator libraries for ONNX Runtime.
         self.libraries: Sequence[str] = ()
+        # The calls that replace several nodes. Their nodes get the label `USER`, and their inner tensors are None.
+        self.fusions: Sequence[Fusion] = ()
+        # Hears of each top-level node before it runs.
+        self.on_node: Callable[[str], None] | None = None
         self.ran_on: dict[str, str] = {}
         self.layer_calls: Counter[tuple[str, str]] = Counter()
+        self.fused_calls: Counter[FusedKernel] = Counter()
         # For each node whose kernel broke the rules, what it did.
         self.misconduct: dict[str, str] = {}
         # Gets each node's name and each of its outputs, and returns what later nodes read.
         self.disturb: Callable[[str, Any], Any] | None = None
         self._weights: dict[ir.Value, Any] = {}
         self._bodies: dict[ir.Node, ir.Graph] = {}
-        self._dying: dict[ir.Graph, dict[ir.Node, list[ir.Value]]] = {}
+        self._plans: dict[ir.Graph, Plan] = {}
 
     def steps(self, inputs: Mapping[str, Value]) -> Iterator[tuple[ir.Node, list[Any]]]:
         """Each top-level node with its outputs, which may be views of other tensors: never write to them."""
@@ -78,26 +90,64 @@ class Interpreter:
         return [self._value(value, scope) for value in graph.outputs]
 
     def _walk(self, graph: ir.Graph, scope: Scope, prefix: str) -> Iterator[tuple[ir.Node, list[Any]]]:
-        if graph not in self._dying:
-            self._dying[graph] = _last_uses(graph)
-        for node in graph:
-            name = f"{prefix}{node.name}"
-            try:
-                label, results = self._execute(node, scope, name)
-            except ProviderError:
-                raise
-            except Exception as error:
-                cause = str(error) if isinstance(error, KernelError) else f"{type(error).__name__}: {error}"
-                kind = "memory" if isinstance(error, MemoryError | torch.OutOfMemoryError) else "error"
-                raise ProviderError(f"the node {name!r} ({node.op_type}) failed: {cause}", kind, name) from error
-            if self.disturb is not None:
-                results = [self.disturb(name, result) for result in results]
-            self.ran_on[name] = label
-            self.layer_calls[label, node.op_type] += 1
-            scope.update(zip(node.outputs, results, strict=True))
-            for value in self._dying[graph].get(node, ()):
+        if graph not in self._plans:
+            self._plans[graph] = _plan(graph, self.fusions)
+        for unit, dying in self._plans[graph]:
+            ran = self._run_fusion(unit, scope) if isinstance(unit, Fusion) else [self._run_node(unit, scope, prefix)]
+            for value in dying:
                 del scope[value]
-            yield node, results
+            yield from ran
+
+    def _run_node(self, node: ir.Node, scope: Scope, prefix: str) -> tuple[ir.Node, list[Any]]:
+        name = f"{prefix}{node.name}"
+        if self.on_node is not None and not prefix:
+            self.on_node(name)
+        try:
+            label, results = self._execute(node, scope, name)
+        except ProviderError:
+            raise
+        except Exception as error:
+            raise _failure(f"the node {name!r} ({node.op_type})", name, error) from error
+        if self.disturb is not None:
+            results = [self.disturb(name, result) for result in results]
+        self.ran_on[name] = label
+        self.layer_calls[label, node.op_type] += 1
+        scope.update(zip(node.outputs, results, strict=True))
+        return node, results
+
+    def _run_fusion(self, fusion: Fusion, scope: Scope) -> list[tuple[ir.Node, list[Any]]]:
+        try:
+            results = self._call_kernel(fusion, scope)
+        except Unsupported:
+            inner: Scope = ChainMap({}, scope)
+            for node in fusion.nodes:
+                self._run_node(node, inner, fusion.prefix)
+            results = [inner[value] for value in fusion.outputs]
+        else:
+            self.ran_on |= dict.fromkeys(fusion.names, USER)
+            self.fused_calls[fusion.kernel] += 1
+        made = dict(zip(fusion.outputs, results, strict=True))
+        scope.update(made)
+        return [(node, [made.get(value) for value in node.outputs]) for node in fusion.nodes]
+
+    def _call_kernel(self, fusion: Fusion, scope: Scope) -> list[Any]:
+        name = fusion.names[-1]
+        if self.on_node is not None and not fusion.prefix:
+            self.on_node(name)
+        read = {value: self._value(value, scope) for value in fusion.reads}
+        inputs = [each if isinstance(each, ir.Value) else None for each in fusion.arguments]
+        arguments = [read.get(each) if isinstance(each, ir.Value) else each for each in fusion.arguments]
+        require(not any(isinstance(each, np.ndarray) for each in arguments), "a type that torch lacks")
+        call = KernelCall(fusion.kernel.function, fusion.nodes, inputs, fusion.outputs, self.device)
+        try:
+            return call.run(arguments, {}, read)
+        except Misconduct as misconduct:
+            self.misconduct.setdefault(name, str(misconduct))
+            return misconduct.results
+        except Unsupported:
+            raise
+        except Exception as error:
+            raise _failure(f"the fused kernel {fusion.kernel}, up to the node {name!r},", name, error) from error
 
     def _execute(self, node: ir.Node, scope: Scope, name: str) -> tuple[str, list[Any]]:
         inputs = [self._value(value, scope) for value in node.inputs]
@@ -153,15 +203,21 @@ def function_body(function: ir.Function, call: ir.Node) -> ir.Graph:
     return body
 
 
-def _last_uses(graph: ir.Graph) -> dict[ir.Node, list[ir.Value]]:
-    """For each node, the tensors made in this graph that nothing needs after it."""
-    last: dict[ir.Value, ir.Node] = {}
-    for node in graph:
-        last.update({value: node for value in reads(node) if value in last})
-        last.update(dict.fromkeys(node.outputs, node))
+def _failure(subject: str, name: str, error: Exception) -> ProviderError:
+    cause = str(error) if isinstance(error, KernelError) else f"{type(error).__name__}: {error}"
+    kind = "memory" if isinstance(error, MemoryError | torch.OutOfMemoryError) else "error"
+    return ProviderError(f"{subject} failed: {cause}", kind, name)
+
+
+def _plan(graph: ir.Graph, fusions: Sequence[Fusion]) -> Plan:
+    plan: Plan = [(unit, []) for unit in in_running_order(graph, fusions)]
+    last: dict[ir.Value, list[ir.Value]] = {}
+    for unit, dying in plan:
+        read = unit.reads if isinstance(unit, Fusion) else reads(unit)
+        last.update({value: dying for value in read if value in last})
+        last.update(dict.fromkeys(unit.outputs, dying))
     for value in graph.outputs:
         last.pop(value, None)
-    dying: dict[ir.Node, list[ir.Value]] = {}
-    for value, node in last.items():
-        dying.setdefault(node, []).append(value)
-    return dying
+    for value, dying in last.items():
+        dying.append(value)
+    return plan

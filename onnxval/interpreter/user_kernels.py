@@ -1,24 +1,25 @@
-"""A user's own kernels, as a table to lay over the built-in ones. Importing this module does not import torch."""
+"""Marking and loading a user's own kernels. Importing this module does not import torch."""
 
 from __future__ import annotations
 
 import inspect
-import math
 import os
-import traceback
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from onnxval.errors import InputError
 from onnxval.load.user_code import load_module
 
 if TYPE_CHECKING:
-    import onnx_ir as ir
-
-    from onnxval.ops import Table
+    from onnxval.interpreter.kernel_calls import KernelTable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_MARK = "onnxval_operators"
+_MARK = "onnxval_targets"
+_USAGE = 'write @onnxval.kernel("Resize"), @onnxval.kernel(inputs=[...], outputs=[...]) or @onnxval.kernel(pattern=...)'
+# The fused kernels that a file marks while it loads. A loop may define several under one name.
+_marked: ContextVar[list[Callable[..., Any]]] = ContextVar("marked")
 
 
 class KernelError(Exception):
@@ -33,101 +34,146 @@ class Misconduct(Exception):
         self.results = results
 
 
-def kernel(op_type: str, domain: str = "") -> Callable[[Function], Function]:
-    """Mark a function in a `--kernels` file as the `triton` provider's kernel for an operator.
+@dataclass(frozen=True)
+class EveryNode:
+    domain: str
+    op_type: str
 
-    It gets the node's inputs by position, as contiguous torch tensors that it must not write to (None if omitted), and
-    the attributes that the node states as keywords. It returns a tensor of the node's type, or a tuple for several
-    outputs. A parameter `node_name` gets the node's name, and `opset` the opset of its domain, on which the defaults
-    of unstated attributes may depend.
+    def __str__(self) -> str:
+        return f"{self.domain}.{self.op_type}".lstrip(".")
+
+
+@dataclass(frozen=True)
+class NodesBetween:
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class EveryMatch:
+    pattern: Any
+
+
+Target: TypeAlias = EveryNode | NodesBetween | EveryMatch
+
+
+@dataclass(frozen=True)
+class FusedKernel:
+    function: Callable[..., Any]
+    target: NodesBetween | EveryMatch
+
+    def __str__(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+
+def kernel(
+    op_type: str | None = None,
+    domain: str = "",
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    pattern: Any = None,
+) -> Callable[[Function], Function]:
+    """Mark a function as a kernel of the `triton` provider, in place of one of these:
+
+    `op_type`: every node of that operator. The function gets the node's inputs by position (None if omitted), and the
+    attributes that the node states as keywords. A parameter `node_name` gets the node's name, and `opset` the opset
+    of its domain, on which the defaults of unstated attributes may depend.
+
+    `inputs` and `outputs`: all the nodes between the tensors of those names. The function gets the `inputs`.
+
+    `pattern`: every match of a pattern function or `Pattern` of onnxscript's rewriter. The function gets what the
+    pattern's parameters stand for.
+
+    Tensors come as contiguous torch tensors that it must not write to. It returns a tensor of the type that the
+    graph has there, or a tuple for several outputs.
     """
-    if not isinstance(op_type, str):
-        raise InputError('onnxval.kernel needs the operator\'s name: write @onnxval.kernel("Resize")')
+    target = _target(op_type, domain, inputs, outputs, pattern)
 
     def mark(function: Function) -> Function:
-        setattr(function, _MARK, [*getattr(function, _MARK, []), ("" if domain == "ai.onnx" else domain, op_type)])
+        setattr(function, _MARK, [*_targets(function), target])
+        if not isinstance(target, EveryNode):
+            _marked.get([]).append(function)
         return function
 
     return mark
 
 
-def load_kernels(path: str | os.PathLike[str]) -> Table:
-    found: dict[tuple[str, str], Callable[..., Any]] = {}
-    for function in vars(load_module(path)).values():
-        for key in inspect.getattr_static(function, _MARK, []):
-            if found.setdefault(key, function) is not function:
-                raise InputError(f"{path} has two kernels for {key[1]}: keep one")
+def _target(op_type: Any, domain: str, inputs: Any, outputs: Any, pattern: Any) -> Target:
+    given = [op_type is not None, inputs is not None or outputs is not None, pattern is not None]
+    if sum(given) != 1 or not isinstance(op_type, str | None):
+        raise InputError(f"onnxval.kernel needs an operator's name, two lists of tensors or a pattern: {_USAGE}")
+    if op_type is not None:
+        return EveryNode("" if domain == "ai.onnx" else domain, op_type)
+    if pattern is not None:
+        return EveryMatch(pattern)
+    return NodesBetween(_names(inputs, "inputs"), _names(outputs, "outputs"))
+
+
+def _names(names: Any, keyword: str) -> tuple[str, ...]:
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, Sequence) or not names or not all(name and isinstance(name, str) for name in names):
+        raise InputError(f"onnxval.kernel needs a list of tensors' names for {keyword}, not {names!r}")
+    return tuple(names)
+
+
+def _targets(function: Any) -> list[Target]:
+    function = function.__func__ if inspect.ismethod(function) else function
+    return list(inspect.getattr_static(function, _MARK, []))
+
+
+def kernels_from(given: Any) -> KernelTable:
+    """From whatever `kernels=` takes."""
+    return load_kernels(given) if isinstance(given, str | os.PathLike) else table_of(given)
+
+
+def load_kernels(path: str | os.PathLike[str]) -> KernelTable:
+    marked: list[Callable[..., Any]] = []
+    token = _marked.set(marked)
+    try:
+        module = load_module(path)
+    finally:
+        _marked.reset(token)
+    own = [function for function in marked if getattr(function, "__module__", None) == module.__name__]
+    found = [(target, function) for function in [*own, *vars(module).values()] for target in _targets(function)]
     if not found:
         raise InputError(f'{path} holds no kernel: mark one with a decorator such as @onnxval.kernel("Resize")')
-    return _table(found)
+    return _table(found, str(path))
 
 
-def table_of(kernels: Mapping[str, Callable[..., Any]]) -> Table:
-    """Keys are operator types, with any domain in front: `Resize`, `com.microsoft.Gelu`."""
-    for name, function in kernels.items():
-        if not callable(function):
-            raise InputError(f"the kernel for {name} is {type(function).__name__}, not a function")
-    return _table({(name.rpartition(".")[0], name.rpartition(".")[2]): kernels[name] for name in kernels})
+def table_of(kernels: Mapping[Any, Callable[..., Any]] | Iterable[Callable[..., Any]]) -> KernelTable:
+    """Marked functions, or a mapping whose keys are patterns or operators: `Resize`, `com.microsoft.Gelu`.
+
+    A function that is marked as a fused kernel stays one under any key.
+    """
+    if isinstance(kernels, Mapping):
+        return _table([(target, kernels[key]) for key in kernels for target in _targets_under(key, kernels[key])])
+    functions = list(kernels) if isinstance(kernels, Iterable) else [kernels]
+    for function in functions:
+        if not _targets(function):
+            raise InputError(f"{getattr(function, '__name__', repr(function))} is not marked as a kernel: {_USAGE}")
+    return _table([(target, function) for function in functions for target in _targets(function)])
 
 
-def _table(kernels: Mapping[tuple[str, str], Callable[..., Any]]) -> Table:
-    from onnxval.ops import Op, Table
-    from onnxval.ops.core.element_types import tensors_only
-
-    ops = (Op(name, _guarded(code), domain=domain, types=tensors_only) for (domain, name), code in kernels.items())
-    return Table(ops, newest=math.inf)
-
-
-def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel that does not fit its node is an error, where a built-in one would give way to the next layer."""
-    import torch
-
-    from onnxval.interpreter.kernel_rules import check_rules
-    from onnxval.ops import Unsupported
-
-    def own_copy(value: Any) -> Any:
-        # The originals are read by other nodes, and may be mapped read-only.
-        if isinstance(value, list):
-            return [own_copy(item) for item in value]
-        return None if value is None else value.clone(memory_format=torch.contiguous_format)
-
-    parameters = inspect.signature(function).parameters if inspect.isfunction(function) else ()
-
-    def call(*inputs: Any, output_count: int, device: Any, node: ir.Node, **attributes: Any) -> Any:
-        facts = {"node_name": node.name, "opset": node.version}
-        attributes |= {name: fact for name, fact in facts.items() if name in parameters}
-        lent = [own_copy(value) for value in inputs]
-        try:
-            returned = function(*lent, **attributes)
-            if torch.device(device).type == "cuda":
-                torch.cuda.synchronize(device)  # or a bad access would surface at some later node
-        except Unsupported:
-            raise
-        except (Exception, SystemExit) as error:
-            place = _place(function, traceback.extract_tb(error.__traceback__))
-            raise KernelError(f"the kernel at {place} raised {type(error).__name__}: {error}") from error
-        several = isinstance(returned, tuple) or (isinstance(returned, list) and output_count > 1)
-        results = tuple(returned) if several else (returned,)
-        if len(results) < output_count:
-            raise KernelError(f"the kernel at {_place(function)} returned {len(results)} of {output_count} outputs")
-        for result in results[:output_count]:
-            for item in result if isinstance(result, list) else [result]:
-                if not isinstance(item, torch.Tensor):
-                    raise KernelError(f"the kernel at {_place(function)} returned {type(item).__name__}, not a tensor")
-        # Copied too, since a kernel may reuse its output buffer at the next node.
-        outputs = [own_copy(x if isinstance(x, list) else x.detach().to(device)) for x in results[:output_count]]
-        deed, outputs = check_rules(node, inputs, lent, outputs)
-        if deed is not None:
-            raise Misconduct(f"the kernel at {_place(function)} {deed}", outputs)
-        return tuple(outputs)
-
-    return call
+def _targets_under(key: Any, function: Any) -> Sequence[Target]:
+    if not callable(function):
+        raise InputError(f"the kernel for {key} is {type(function).__name__}, not a function")
+    if not isinstance(key, str):
+        return [EveryMatch(key)]
+    domain, _, op_type = key.rpartition(".")
+    fused = [target for target in _targets(function) if not isinstance(target, EveryNode)]
+    return _targets(function) if fused else [EveryNode(domain, op_type)]
 
 
-def _place(function: Callable[..., Any], frames: Sequence[traceback.FrameSummary] = ()) -> str:
-    """The innermost line of the kernel's own file among the frames, or else the kernel's first line."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None:
-        return repr(function)
-    lines = [frame.lineno for frame in frames if frame.filename == code.co_filename]
-    return f"{code.co_filename}:{lines[-1] if lines else code.co_firstlineno}"
+def _table(found: Sequence[tuple[Target, Callable[..., Any]]], source: str = "kernels=") -> KernelTable:
+    from onnxval.interpreter.kernel_calls import KernelTable
+
+    operators: dict[EveryNode, Callable[..., Any]] = {}
+    fused: list[FusedKernel] = []
+    for target, function in found:
+        if isinstance(target, EveryNode):
+            if operators.setdefault(target, function) is not function:
+                raise InputError(f"{source} has two kernels for {target.op_type}: keep one")
+        elif FusedKernel(function, target) not in fused:
+            fused.append(FusedKernel(function, target))
+    return KernelTable(operators, fused)

@@ -1,0 +1,120 @@
+"""Judging a user's kernels. They are the thing under test, so one that cannot be judged rules out a pass."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxval.audit.findings import Finding, Region, Right, Unknown, severity
+from onnxval.audit.fused_allowance import admit_folding, sampled_estimates
+from onnxval.audit.graph_index import index_of
+from onnxval.audit.own_error import judge, oracle_failure, region_of
+from onnxval.audit.steps import Slot, Step
+from onnxval.numerics.difference import is_float
+from onnxval.ops import Trait, Unsupported, op_of
+from onnxval.runtimes import Run, Runtime
+from onnxval.runtimes.session import USER_KERNEL
+
+# As relative L2. A fused kernel that is further from the oracle does not pass, however much its allowance admits.
+_LARGEST_PASSED = 2.0**-10
+_LARGEST_PASSED_IN_REDUCED_PRECISION = 2.0**-5
+
+
+class UserKernels:
+    """Follows a walk through a graph. `fused` has the nodes of each call that replaces several."""
+
+    def __init__(self, run: Run, fused: Sequence[Sequence[str]], placement: Mapping[str, str], prefix: str):
+        self._run, self._prefix, self._index = run, prefix, index_of(run.model).nodes
+        alone = {name: (name,) for name, place in placement.items() if place == USER_KERNEL}
+        self._calls = alone | {name: tuple(names) for names in fused for name in names if name in alone}
+        self._steps: dict[tuple[str, ...], dict[ir.Node | None, Step]] = {}
+
+    def ran(self, step: Step) -> bool:
+        return step.name in self._calls
+
+    def visit(self, step: Step, only: frozenset[str] | None) -> Finding | None:
+        """Takes each step that `ran`, and at the last of a call gives the finding on all of them."""
+        names = self._calls[step.name]
+        steps = self._steps.setdefault(names, {})
+        for value, slot in step.slots.items():
+            # The kernel need not have computed one output from another as it was stored.
+            if (source := steps.get(value.producer())) and is_float(slot.value):
+                step.slots[value] = Slot(source=source, position=value.index() or 0, constant=slot.constant)
+        steps[step.node] = step
+        if step.name != names[-1]:
+            return None
+        members = list(self._steps.pop(names).values())
+        counted = [each.node for each in members if not self._index[each.name].uncounted] or [step.node]
+        region = dataclasses.replace(region_of(counted, self._prefix), nodes=tuple(self._prefix + n for n in names))
+        if only is not None and only.isdisjoint(region.nodes):
+            return None
+        ends = [each for each in members if each.observed]
+        worst = max(_judge_outputs(ends, region, self._run.runtime, len(members) > 1), key=severity)
+        return _doubt(region, worst.reason) if isinstance(worst, Unknown) else worst
+
+    def missed(self, ran_on: Mapping[str, str], findings: Iterable[Finding]) -> Iterator[Unknown]:
+        """The kernels that ran inside an If, Loop or Scan, but that the audit of its subgraph did not meet."""
+        unknown = {each.region.last: each.reason for each in findings if isinstance(each, Unknown)}
+        for name in self._calls:
+            indexed, place = self._index.get(name), ran_on.get(self._prefix + name)
+            if indexed is None or indexed.top == name or place == USER_KERNEL:
+                continue
+            outer = self._prefix + indexed.top
+            if place is not None or outer in unknown:
+                reason = unknown.get(outer, f"it was not called when the subgraph of {outer} ran on its own")
+                yield _doubt(region_of([self._index[indexed.top].node], self._prefix), reason)
+
+
+def _doubt(region: Region, reason: str) -> Unknown:
+    return Unknown(region, f"your kernel at {region.main} could not be judged: {reason}", failed=True)
+
+
+def _judge_outputs(ends: Sequence[Step], region: Region, runtime: Runtime, is_fused: bool) -> list[Finding]:
+    """A finding for each step that makes an output of the call."""
+    try:
+        # Where the oracle lacks a node, `judge` meets that again and says so.
+        with contextlib.suppress(Unsupported):
+            for step in ends if is_fused else ():
+                admit_folding(step.region())
+        found = [_judge(step, region, runtime) for step in ends]
+        return [
+            _look_closer(step, each, runtime) if is_fused and isinstance(each, Right) else each
+            for step, each in zip(ends, found, strict=True)
+        ]
+    except Unsupported as error:
+        return [Unknown(region, str(error))]
+    except Exception as error:
+        return [Unknown(region, oracle_failure(error))]
+
+
+def _judge(step: Step, region: Region, runtime: Runtime) -> Finding:
+    tensors = tuple(value.name or "" for value in step.node.outputs)
+    return judge(step.region(), dataclasses.replace(region, tensors=tensors), runtime, lambda each: USER_KERNEL)
+
+
+def _look_closer(step: Step, right: Right, runtime: Runtime) -> Finding:
+    """An allowance that has been carried through many nodes may be too wide for meeting it to prove much."""
+    members, region = step.region(), right.region
+    # `judge` stops at the first arithmetic whose allowance is met.
+    arithmetic, carried = [*step.estimates.items()][-1]
+    estimates = (estimate for each in members for estimate in each.estimates[arithmetic])
+    has_jumps = any(not each.is_exact and (each.ties is not None or not is_float(each.held)) for each in estimates)
+    assert right.own is not None
+    error = right.own.difference.relative_l2
+    too_wide = Unknown(region, f"it is {error:.1e} (relative) from the oracle, and its allowance is too wide to tell")
+    largest = _LARGEST_PASSED_IN_REDUCED_PRECISION if right.own.precision else _LARGEST_PASSED
+    passed = too_wide if error > largest and not has_jumps else right
+    if sum(op_of(each.node).has(Trait.PRODUCT) and not each.constant for each in members) < 2 or not error:
+        return passed
+    found: Finding = right
+    for narrowed in sampled_estimates(members, arithmetic):
+        step.estimates[arithmetic] = narrowed
+        found = _judge(step, region, runtime)
+        step.estimates[arithmetic] = carried
+        if isinstance(found, Right):
+            return passed
+    # A few draws may miss a rounding tie that the kernel took the other way.
+    return too_wide if has_jumps else found
