@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -15,11 +16,12 @@ from onnxval.audit.own_error import slot_value
 from onnxval.audit.steps import Steps
 from onnxval.audit.walk import audit_tapped_run
 from onnxval.errors import ProviderError
-from onnxval.load.model import Value
+from onnxval.load.model import Value, output_names
 from onnxval.numerics.convert import to_numpy
 from onnxval.ops import Unsupported
 from onnxval.reduction.target import Target
 from onnxval.runtimes import Arrays, Run
+from onnxval.runtimes.session import USER_KERNEL
 
 # Where the oracle cannot say which iterations of a loop diverge, this many are tried.
 _MOST_ITERATIONS = 20
@@ -32,6 +34,19 @@ class Site:
     run: Run
     nodes: list[ir.Node]
     name: str
+
+    @functools.cached_property
+    def is_fused_kernel(self) -> bool:
+        """Whether the nodes are one call of a user's fused kernel."""
+        session = self.run.session
+        is_users = session.placement().get(self.name) == USER_KERNEL
+        return is_users and any(self.name in names for names in session.tap(self.run.inputs, 0).fused)
+
+    @property
+    def exposed(self) -> list[str]:
+        """The outputs of a fused kernel, some of which its own nodes may read too."""
+        names = self.run.session.tap(self.run.inputs, 0).names if self.is_fused_kernel else frozenset()
+        return [name for node in self.nodes for name in output_names(node) if name in names]
 
 
 def sites(run: Run, target: Target, scope: Scope, prefix: str = "") -> Iterator[Site]:

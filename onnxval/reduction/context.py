@@ -28,7 +28,7 @@ def isolate(site: Site, trials: Trials, scope: Scope) -> Specimen | None:
 
     def diverging(nodes: Iterable[ir.Node]) -> Specimen | None:
         try:
-            specimen = Specimen(cut(model, list(nodes), values))
+            specimen = Specimen(cut(model, list(nodes), values, site.exposed))
         except NotCaptured:
             return None
         return specimen if trials.symptom(specimen, site.name) else None

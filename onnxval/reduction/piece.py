@@ -72,8 +72,11 @@ class Specimen:
         return self.original or self.piece
 
 
-def cut(model: Model, chosen: Collection[ir.Node], values: Mapping[str, Value]) -> Piece:
-    """What the nodes read from outside is fed from `values`. Constants stay initializers, so that fusions fire."""
+def cut(model: Model, chosen: Collection[ir.Node], values: Mapping[str, Value], shown: Collection[str] = ()) -> Piece:
+    """What the nodes read from outside is fed from `values`. Constants stay initializers, so that fusions fire.
+
+    The outputs are the tensors that none of the nodes reads, and those `shown`.
+    """
     constants = {value for value in constant_values(model.graph) if value.name not in values}
     nodes, fed, weights = set(chosen), {}, {}
     pending = [value for node in model.graph if node in nodes for value in reads(node)]
@@ -91,7 +94,8 @@ def cut(model: Model, chosen: Collection[ir.Node], values: Mapping[str, Value]) 
             nodes.add(producer)
             pending += reads(producer)
     ordered = [node for node in model.graph if node in nodes]
-    ends = [value for node in ordered for value in node.outputs if value.name and value not in pending]
+    made = [value for node in ordered for value in node.outputs if value.name]
+    ends = [value for value in made if value not in pending or value.name in shown]
     used = [value for value in ends if value.uses() or value.is_graph_output()]
     protos = [ir.serde.serialize_node(node) for node in ordered]
     for proto in protos:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 import shlex
-from collections.abc import Mapping
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
@@ -21,9 +20,9 @@ from onnxval.reduction.result import NotReproduced, Reduction
 from onnxval.reduction.script import Reproduction, make_script
 from onnxval.reduction.shrink import shrink
 from onnxval.reduction.target import ROUNDING, Target, targets_of, worst_position
-from onnxval.reduction.trials import Trials, run
+from onnxval.reduction.trials import Outcome, Trials, calls_every_kernel, run
 from onnxval.report import Divergence
-from onnxval.runtimes import Arrays, Provider
+from onnxval.runtimes import Provider
 from onnxval.workers import open_provider
 
 
@@ -60,7 +59,13 @@ class _Reducer(ExitStack):
                 continue
             whole, specimen, actual = found
             reproduction = Reproduction(
-                target, specimen, run(other, specimen.reference), actual, self._versions(blamed, other)
+                target,
+                specimen,
+                run(other, specimen.reference).outputs,
+                actual.outputs,
+                self._versions(blamed, other),
+                is_plain_call=not (actual.misbehaved or site.is_fused_kernel),
+                has_idle_kernels=bool(target.blamed.kernel_file) and not calls_every_kernel(blamed, specimen.piece),
             )
             script = make_script(reproduction)
             before, after = whole.piece.shapes(), specimen.piece.shapes()
@@ -78,7 +83,7 @@ class _Reducer(ExitStack):
                 script.needs,
                 {label: dict(info) for label, info in reproduction.versions.items()},
                 trials.count,
-                _notes(reproduction),
+                _notes(reproduction, site),
             )
             write_reproducer(reduction, reproduction, script)
             return reduction
@@ -87,30 +92,33 @@ class _Reducer(ExitStack):
     def _isolate_change(self, site: Site) -> Specimen | None:
         return isolate_change(site, self._trial.reference.model, self._trial.reference.inputs, self._scope)
 
-    def _smallest(self, site: Site, trials: Trials) -> tuple[Specimen, Specimen, Arrays] | None:
+    def _smallest(self, site: Site, trials: Trials) -> tuple[Specimen, Specimen, Outcome] | None:
         """The specimen as it was cut out, the same shrunk, and the blamed side's outputs for that."""
         whole = self._isolate_change(site) if self._target.cause == "model" else isolate(site, trials, self._scope)
         symptom = whole and trials.symptom(whole, site.name)
         if whole is None or not symptom:
             return None
-        small = shrink(whole, lambda specimen: trials.symptom(specimen, site.name) == symptom)
+        # A fused kernel may rightly rely on its nodes' shapes and constants, and so would be wrong on smaller ones.
+        small = whole
+        if not site.is_fused_kernel:
+            small = shrink(whole, lambda specimen: trials.symptom(specimen, site.name) == symptom)
         for specimen in (small, whole):
             if trials.symptom(specimen, site.name, explain=True):
                 return whole, specimen, run(site.run.provider, specimen.piece)
         return None
 
-    def _from_recording(self, site: Site) -> tuple[Specimen, Specimen, Arrays] | None:
+    def _from_recording(self, site: Site) -> tuple[Specimen, Specimen, Outcome] | None:
         values = capture(site.run, site.nodes, self._scope)
         try:
             if self._target.cause == "model":
                 specimen = self._isolate_change(site)
             else:
-                specimen = Specimen(cut(site.run.model, site.nodes, values))
+                specimen = Specimen(cut(site.run.model, site.nodes, values, site.exposed))
         except NotCaptured:
             return None
         if specimen is None or any(name not in values for name in specimen.piece.outputs):
             return None
-        return specimen, specimen, {name: values[name] for name in specimen.piece.outputs}
+        return specimen, specimen, Outcome({name: values[name] for name in specimen.piece.outputs})
 
     def _versions(self, *providers: Provider) -> dict[str, dict[str, str]]:
         host = {name: version(name) for name in ("onnxval", "onnx", "numpy")}
@@ -121,7 +129,13 @@ class _Reducer(ExitStack):
 def _command(reproduction: Reproduction) -> str:
     target = reproduction.target
     specs = [target.other, target.blamed] if target.role == CANDIDATE else [target.blamed, target.other]
-    words = ["onnxval", "compare", "model.onnx", "--providers", ",".join(dict.fromkeys(map(str, specs)))]
+    words = [
+        "onnxval",
+        "compare",
+        "model.onnx",
+        "--providers",
+        ",".join(dict.fromkeys(map(reproduction.spelled, specs))),
+    ]
     words += ["--inputs", "test_data_set_0"]
     words += ["--against", "twin.onnx"] * (reproduction.specimen.original is not None)
     words += ["--kernels", f"kernels/{reproduction.kernel_file.name}"] if reproduction.kernel_file else []
@@ -130,12 +144,13 @@ def _command(reproduction: Reproduction) -> str:
     return shlex.join(words)
 
 
-def _notes(reproduction: Reproduction) -> list[str]:
+def _notes(reproduction: Reproduction, site: Site) -> list[str]:
     if not reproduction.target.blamed.can_rerun:
         return ["a recording cannot be run again, so this is neither shrunk nor checked: try it where it was recorded"]
-    if isinstance(reproduction.target.blamed.kernels, Mapping):
-        return ["the kernels were given as functions, so the script shows saved outputs: give a file to have it run"]
-    return []
+    notes = ["a fused kernel may rely on its shapes and constants, so they were not shrunk"] * site.is_fused_kernel
+    if reproduction.target.blamed.kernels is not None and reproduction.target.blamed.kernel_file is None:
+        notes += ["the kernels were given as functions, so the script shows saved outputs: give a file to have it run"]
+    return notes
 
 
 def _why_not(divergence: Divergence) -> str:

@@ -18,6 +18,8 @@ import numpy as np
 
 CASE: dict[str, Any] = {}
 HERE = Path(__file__).resolve().parent
+# What a kernel did that its outputs need not show, such as a write out of bounds.
+MISCONDUCT: list[str] = []
 
 
 def saved(kind: str) -> list[Any]:
@@ -78,7 +80,7 @@ def on_kernel(side: dict[str, Any]) -> list[Any]:
     except ImportError:
         # A kernel file needs onnxval only for this decorator.
         sys.modules["onnxval"] = types.ModuleType("onnxval")
-        vars(sys.modules["onnxval"])["kernel"] = lambda op_type, domain="": lambda function: function
+        vars(sys.modules["onnxval"])["kernel"] = lambda *target, **keywords: lambda function: function
     sys.path.append(str(HERE / "kernels"))
     kernel = runpy.run_path(str(HERE / "kernels" / side["file"]))[side["function"]]
     arguments = [None if array is None else torch.from_numpy(array).to(device) for array in saved("arguments")]
@@ -94,6 +96,7 @@ def on_onnxval(side: dict[str, Any]) -> list[Any]:
     kernels = side["file"] and HERE / "kernels" / side["file"]
     with open_provider(side["label"], kernels) as provider, provider.load(load_model(HERE / side["model"])) as session:
         outputs = session.run(feeds(side))
+        MISCONDUCT.extend(ascii(deed) for deed in session.misconduct().values())
     return [outputs[name] for name in CASE["outputs"]]
 
 
@@ -137,7 +140,8 @@ def main() -> int:
     expected = RUNNERS[good["runner"]](good)
     for _ in range(CASE["runs"]):
         outputs = zip(CASE["outputs"], expected, RUNNERS[bad["runner"]](bad), CASE["tolerances"], strict=True)
-        if found := [f"{name!a}: {text}" for name, *values in outputs if (text := difference(*values))]:
+        differences = [f"{name!a}: {text}" for name, *values in outputs if (text := difference(*values))]
+        if found := MISCONDUCT + differences:
             print(f"REPRODUCED: {bad['model']} on {bad['label']!a} against {good['model']} on {good['label']!a}")
             print(*found, sep="\n")
             return 1

@@ -34,6 +34,14 @@ class Reproduction:
     expected: Mapping[str, Value]
     actual: Mapping[str, Value]
     versions: Mapping[str, Mapping[str, str]]
+    # False where only onnxval can call the user's kernel as it was called: it is fused, or must be watched.
+    is_plain_call: bool = True
+    # Whether the user's file has kernels that the specimen does not call.
+    has_idle_kernels: bool = False
+
+    def spelled(self, runtime: Runtime) -> str:
+        """The provider as it must be written to run the specimen."""
+        return Runtime.__str__(runtime.for_part()) if self.has_idle_kernels else str(runtime)
 
     @property
     def ran_on(self) -> Runtime:
@@ -61,8 +69,18 @@ def make_script(reproduction: Reproduction) -> Script:
         "expected": [reproduction.expected[name] for name in outputs],
         "actual": [reproduction.actual[name] for name in outputs],
     }
-    good = {"label": str(target.other), "model": "model.onnx", "inputs": "inputs", "outputs": "expected"}
-    bad = {"label": str(reproduction.ran_on), "model": "model.onnx", "inputs": "inputs", "outputs": "actual"}
+    good = {
+        "label": reproduction.spelled(target.other),
+        "model": "model.onnx",
+        "inputs": "inputs",
+        "outputs": "expected",
+    }
+    bad = {
+        "label": reproduction.spelled(reproduction.ran_on),
+        "model": "model.onnx",
+        "inputs": "inputs",
+        "outputs": "actual",
+    }
     if twins:
         saved["twin_inputs"] = [specimen.piece.fed[name] for name in inputs]
         bad |= {"model": "twin.onnx", "inputs": "twin_inputs"}
@@ -111,7 +129,7 @@ def _store(value: Value, key: str, arrays: dict[str, np.ndarray]) -> Any:
 def _kernel_call(reproduction: Reproduction) -> dict[str, Any] | None:
     """How to call the user's kernel without onnxval, where the piece is that one call."""
     piece, file = reproduction.specimen.piece, reproduction.target.blamed.kernel_file
-    if file is None or not _is_plain_call(piece):
+    if file is None or not reproduction.is_plain_call or not _is_one_numeric_node(piece):
         return None
     node = load_model(piece.model).graph[0]
     function, stated = _function_for(file, node.op_type), attributes(node)
@@ -121,7 +139,7 @@ def _kernel_call(reproduction: Reproduction) -> dict[str, Any] | None:
     return {"runner": "kernel", "file": file.name, "function": function, "attributes": stated, "positions": positions}
 
 
-def _is_plain_call(piece: Piece) -> bool:
+def _is_one_numeric_node(piece: Piece) -> bool:
     numeric = (isinstance(value, np.ndarray) and value.dtype.kind in "biuf" for value in piece.values.values())
     return len(piece.nodes) == 1 and all(numeric)
 

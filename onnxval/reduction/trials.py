@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from onnxval.audit.findings import Scope
 from onnxval.comparison.gate import Gate
-from onnxval.errors import OnnxvalError
+from onnxval.errors import InputError, OnnxvalError
 from onnxval.experiments.edits import audit_with, using
 from onnxval.experiments.trial import Trial
 from onnxval.load.model import Value, load_model
@@ -36,8 +36,9 @@ class Trials:
     on_trial: Callable[[int], None]
     count: int = 0
 
-    def symptom(self, specimen: Specimen, name: str, explain: bool = False) -> tuple[bool, bool] | None:
-        """None unless the node `name` fails as in the whole model; else whether shapes, and whether NaNs, differ.
+    def symptom(self, specimen: Specimen, name: str, explain: bool = False) -> tuple[bool, ...] | None:
+        """None unless the node `name` fails as in the whole model. Else whether shapes differ, whether NaNs do, and
+        whether its kernel broke a rule, which the results need not show.
 
         Without `explain` the experiments are left out, but for the one that tells the cause.
         """
@@ -48,7 +49,8 @@ class Trials:
         try:
             with ExitStack() as sessions:
                 trial = self._run(specimen, sessions)
-                if trial.results().identical and not races:
+                misbehaves = bool(trial.runs[self.target.role].session.misconduct())
+                if trial.results().identical and not races and not misbehaves:
                     return None
                 found = compare_trial(trial, explain)
                 if not self._is_same(found, name, explain) or not self._is_cured(trial, name):
@@ -58,6 +60,7 @@ class Trials:
         return (
             any(output.mismatch for output in found.outputs),
             any(output.nan_mismatches or output.inf_mismatches for output in found.outputs),
+            misbehaves,
         )
 
     def _run(self, specimen: Specimen, sessions: ExitStack) -> Trial:
@@ -67,8 +70,9 @@ class Trials:
         # The right side goes first: it refuses shapes that no longer fit, before a kernel can read out of bounds.
         for side, provider, index in ((1 - role, self.other, -1), (role, self.blamed, 0)):
             model, fed = models[index], specimen.pieces[index].fed
-            session = sessions.enter_context(provider.load(model))
-            runs[side] = Run(Side(model, provider.runtime), provider, session, fed, session.run(fed))
+            runtime = provider.runtime.for_part()
+            session = sessions.enter_context(provider.load(model, runtime))
+            runs[side] = Run(Side(model, runtime), provider, session, fed, session.run(fed))
         pairing = pair_graphs(runs[REFERENCE].model.graph, runs[CANDIDATE].model.graph, specimen.original is not None)
         scope = dataclasses.replace(self.scope, repeat=_RUNS_FOR_A_RACE if self.target.cause == "nondeterminism" else 1)
         return Trial((runs[REFERENCE], runs[CANDIDATE]), Gate(), pairing, scope)
@@ -91,13 +95,30 @@ class Trials:
         """An optimizer's fault is the same one only if it goes with the same passes."""
         if self.target.cause != "optimizer":
             return True
-        runtime, passes = self.blamed.runtime, self.target.divergence.optimizers
+        runtime, passes = trial.runs[self.target.role].runtime, self.target.divergence.optimizers
         cured = runtime.without_passes(passes) if passes else runtime.unoptimized()
         return cured is not None and audit_with(trial.runs[self.target.role], using(cured), [name], self.scope).clears(
             [name]
         )
 
 
-def run(provider: Provider, piece: Piece) -> dict[str, Value]:
-    with provider.load(load_model(piece.model)) as session:
-        return session.run(piece.fed)
+@dataclass(frozen=True)
+class Outcome:
+    outputs: Mapping[str, Value]
+    # Whether a user's kernel broke a rule.
+    misbehaved: bool = False
+
+
+def run(provider: Provider, piece: Piece) -> Outcome:
+    with provider.load(load_model(piece.model), provider.runtime.for_part()) as session:
+        return Outcome(session.run(piece.fed), bool(session.misconduct()))
+
+
+def calls_every_kernel(provider: Provider, piece: Piece) -> bool:
+    try:
+        with provider.load(load_model(piece.model)) as session:
+            session.run(piece.fed)
+            session.misconduct()
+            return session.idle_reason() is None
+    except InputError:  # A fused kernel names tensors that were cut away.
+        return False
