@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxval_models.detector import build_detector, draw_scene
 from onnxval_models.graph import Example
-from onnxval_models.operators import OPERATORS, find_cases
+from onnxval_models.operators import OPERATORS, choices, find_cases
 
 DETECTOR = "detector"
 
@@ -18,5 +18,6 @@ def build_example(name: str, seed: int = 0) -> Example:
     if name == DETECTOR:
         return Example(build_detector(), draw_scene(seed).inputs)
     if name.partition("/")[0].lower() not in map(str.lower, OPERATORS):
-        raise ValueError(f"there is no built-in model {name!r}: choose from {', '.join([DETECTOR, *OPERATORS])}")
+        advice = choices(name, [DETECTOR, *OPERATORS], "onnxval build --list")
+        raise ValueError(f"there is no built-in model {name!r}: {advice}")
     return find_cases(name)[0].example

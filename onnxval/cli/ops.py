@@ -29,13 +29,14 @@ def ops(selectors: tuple[str, ...], only_list: bool, json_file: Path | None, ver
     operators that --kernels replaces, or else all.
     """
     from onnxval.sweeps.cases import select_cases
-    from onnxval.sweeps.sweep import sweep
+    from onnxval.sweeps.kernel_cases import kernel_cases
+    from onnxval.sweeps.sweep import default_selectors, sweep
     from onnxval.views.matrix import render_matrix
     from onnxval.views.progress import progress_bar
-    from onnxval_models.operators import OPERATORS
 
     if only_list:
-        cases = select_cases(selectors or list(OPERATORS), arguments["random"], arguments["seed"])
+        given = None if selectors or arguments["kernels"] is None else kernel_cases(arguments["kernels"])
+        cases = select_cases(selectors or default_selectors(given), arguments["random"], arguments["seed"])
         click.echo("\n".join(case.id for case in cases))
         return
     options.check_outputs([json_file], [arguments["kernels"]])

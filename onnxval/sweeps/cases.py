@@ -6,16 +6,18 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnxval.errors import InputError
 from onnxval.load.model import CUSTOM_DOMAIN, load_model
 from onnxval.load.samples import Sample
 from onnxval.pipeline.api import compare
 from onnxval.pipeline.request import Tolerance
-from onnxval.report import Comparison, NodeReport, Verdict, worst_status
-from onnxval.runtimes import Kernels, parse_provider
+from onnxval.report import Comparison
+from onnxval.runtimes import Kernels, Runtime, parse_provider
 from onnxval.runtimes.session import USER_KERNEL
+from onnxval.runtimes.triton.runtime import TritonRuntime
+from onnxval.sweeps.kernel_cases import KernelCases
 from onnxval.sweeps.policies import CrossCheck
 from onnxval.sweeps.results import CaseResult
 from onnxval.sweeps.wording import describe_comparison
@@ -47,20 +49,26 @@ class Bench:
 
     providers: Sequence[str]
     kernels: Kernels = None
-    # The operator types for which only the user's kernel counts as the triton provider's.
-    replaced: frozenset[str] = frozenset()
+    # For these operators only the user's kernel counts as the triton provider's.
+    given: KernelCases = field(default_factory=KernelCases)
     exact: bool = False
     timeout: float | None = None
     atol: Tolerance = None
     rtol: Tolerance = None
 
+    def calls_kernel(self, case: Case) -> bool:
+        return case.operator.name in self.given.operators
+
+    def runtimes(self, case: Case, labels: Sequence[str] | None = None) -> list[Runtime]:
+        """A case calls just one of the user's kernels, so these do not hold the idle ones against it."""
+        parsed = (parse_provider(label, kernels_for(case, self.kernels)) for label in labels or self.providers)
+        return [each.for_operator_cases() if isinstance(each, TritonRuntime) else each for each in parsed]
+
     def run(self, case: Case) -> list[CaseResult]:
-        kernels = kernels_for(case, self.kernels)
         report = compare(
             case.model,
-            self.providers,
+            self.runtimes(case),
             case.inputs,
-            kernels=kernels,
             detections="none",
             explain=False,
             atol=self.atol,
@@ -71,7 +79,7 @@ class Bench:
 
     def lacks_kernel(self, case: Case, provider: str, ran_on: str | None) -> bool:
         runtime = parse_provider(provider)
-        if runtime.takes_kernels and case.operator.op_type in self.replaced:
+        if runtime.takes_kernels and self.calls_kernel(case):
             return ran_on != USER_KERNEL
         # A function that ORT expanded ran on "cpu or cuda": its shape arithmetic stays on the CPU.
         return runtime.name not in (ran_on or "").split(" or ")
@@ -94,8 +102,6 @@ class Bench:
                 return result
         result.max_ulps = max(difference.max_ulps for difference in comparison.outputs)
         result.allowance_used = max((each.own.allowance_used for each in comparison.nodes if each.own), default=0.0)
-        if comparison.verdict == "inconclusive" and self.kernels is not None:
-            result.outcome = _verdict_of_nodes(comparison.nodes)
         if result.outcome != "identical":
             result.description = describe_comparison(comparison, self.exact)
         if result.outcome == "fault" and comparison.first_divergent is not None:
@@ -110,9 +116,8 @@ class Bench:
         from onnxval.sweeps.outputs import Policy, check_outputs  # imports torch
 
         policy = Policy(cross_check=CrossCheck.at(case.operator.cross_check))
-        pair, sample = (comparison.reference, comparison.candidate), Sample(case.id, case.inputs)
-        kernels = kernels_for(case, self.kernels)
-        checked = check_outputs(load_model(case.model), pair, [sample], policy, kernels, timeout=self.timeout)
+        pair, sample = self.runtimes(case, [comparison.reference, comparison.candidate]), Sample(case.id, case.inputs)
+        checked = check_outputs(load_model(case.model), pair, [sample], policy, timeout=self.timeout)
         return next((text for _, text in checked.problems), None)
 
     def _replay(self, case: Case, comparison: Comparison) -> str:
@@ -121,13 +126,7 @@ class Bench:
         if self.kernels is not None and any(
             parse_provider(each).takes_kernels for each in (comparison.reference, comparison.candidate)
         ):
-            if isinstance(self.kernels, Mapping):
+            if not isinstance(self.kernels, str | os.PathLike):
                 return ""
             words += ["--kernels", os.fspath(self.kernels)]
         return shlex.join(words + ["--exact"] * self.exact)
-
-
-def _verdict_of_nodes(nodes: Sequence[NodeReport]) -> Verdict:
-    """A comparison is inconclusive if any given kernel never ran, but a case calls just one of them."""
-    status = worst_status(node.status for node in nodes)
-    return "inconclusive" if status == "unjudged" else "rounding" if status == "inherited" else status

@@ -19,7 +19,7 @@ from onnxval.numerics.convert import stored_array, to_numpy, to_torch
 from onnxval.numerics.difference import describe_mismatch, is_float, measure, same_bits
 from onnxval.ops import Unsupported, evaluate
 from onnxval.pipeline.sides import Models
-from onnxval.runtimes import Arrays, Kernels
+from onnxval.runtimes import Arrays, Kernels, Runtime
 from onnxval.sweeps.policies import CrossCheck, Levels, Mismatch, Tolerance
 from onnxval.sweeps.wording import describe_difference
 from onnxval.workers import open_provider
@@ -68,7 +68,7 @@ class Checked:
 
 def check_outputs(
     model: Model,
-    providers: Sequence[str],
+    providers: Sequence[str | Runtime],
     samples: Iterable[Sample],
     policy: Policy,
     kernels: Kernels = None,

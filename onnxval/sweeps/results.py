@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 from onnxval.report import SCHEMA, Comparison, Report, Verdict, without_non_finite, worst_verdict
 
 Outcome: TypeAlias = "Verdict | Literal['unsupported']"
+HOW_TO_TEST = "such a kernel is tested inside a model, with `onnxval compare MODEL --kernels FILE`"
 
 
 @dataclass
@@ -42,6 +43,8 @@ class SweepReport:
     results: list[CaseResult] = field(default_factory=list)
     providers: dict[str, dict[str, str]] = field(default_factory=dict)
     exact: bool = False
+    # The user's kernels that no case calls, which therefore were not tested.
+    without_cases: list[str] = field(default_factory=list)
 
     def verdict_of(self, candidate: str) -> Verdict:
         """The worst of the cases that it supports; `inconclusive` if there are none."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from onnxval.errors import InputError
-from onnxval.runtimes import Kernels, Provider, parse_provider, parse_providers
+from onnxval.runtimes import Kernels, parse_providers
 from onnxval.runtimes.registry import DEFAULT_PROVIDERS, KERNEL_PROVIDER
 from onnxval.sweeps.cases import Bench, select_cases
-from onnxval.sweeps.results import SweepReport
+from onnxval.sweeps.kernel_cases import KernelCases, kernel_cases
+from onnxval.sweeps.results import HOW_TO_TEST, SweepReport
 from onnxval.workers import open_provider
 from onnxval.workers.availability import working_providers
 from onnxval_models.operators import OPERATORS
@@ -33,15 +34,12 @@ def sweep(
     """Without selectors: the operators that `kernels` replaces, or else all."""
     cases = select_cases(selectors, random, seed)
     bench = open_bench(providers, kernels, exact, timeout)
-    if not selectors:
-        names = [name for name, operator in OPERATORS.items() if kernels is None or operator.op_type in bench.replaced]
-        cases = select_cases(names, random, seed)
-    if kernels is not None and not any(case.operator.op_type in bench.replaced for case in cases):
-        raise InputError(
-            f"none of these cases calls the given kernel for {', '.join(sorted(bench.replaced))}: "
-            "name its operator, or test it in a model with `onnxval compare`"
-        )
+    cases = cases or select_cases(default_selectors(bench.given if kernels is not None else None), random, seed)
+    if kernels is not None and not any(map(bench.calls_kernel, cases)):
+        called = ", ".join(default_selectors(bench.given))
+        raise InputError(f"none of these cases calls the given kernels: name {called}, or no operator at all")
     report = SweepReport(bench.providers[0], list(bench.providers[1:]), exact=exact)
+    report.without_cases = list(bench.given.without_cases)
     with ExitStack() as stack:
         opened = [stack.enter_context(open_provider(label, kernels)) for label in bench.providers]
         report.providers = {provider.label: provider.info() for provider in opened}
@@ -50,6 +48,14 @@ def sweep(
             progress(case.id, done, len(cases))
         report.results += bench.run(case)
     return report
+
+
+def default_selectors(given: KernelCases | None) -> list[str]:
+    """The operators that the user's kernels replace or, if none were given, all."""
+    if given is not None and not given.operators:
+        lacking = " or ".join(given.without_cases) or "an empty list of kernels"
+        raise InputError(f"there are no cases for {lacking}: {HOW_TO_TEST}")
+    return list(OPERATORS if given is None else given.operators)
 
 
 def open_bench(
@@ -63,7 +69,7 @@ def open_bench(
     if len(labels) < 2 or len(set(labels)) < len(labels):
         others = "cpu,reference" if providers is None else "cpu,triton"  # by default, triton would be among them
         raise InputError(f"a sweep needs two or more different providers, not {','.join(labels)}: try {others}")
-    return Bench(labels, kernels, _replaced(kernels), exact, timeout, **gate)
+    return Bench(labels, kernels, kernel_cases(kernels), exact, timeout, **gate)
 
 
 def provider_labels(providers: str | Sequence[str] | None, kernels: Kernels) -> list[str]:
@@ -71,13 +77,3 @@ def provider_labels(providers: str | Sequence[str] | None, kernels: Kernels) -> 
     if providers is None:
         return working_providers() if kernels is None else [DEFAULT_PROVIDERS[0], KERNEL_PROVIDER]
     return [str(runtime) for runtime in parse_providers(providers, kernels)]
-
-
-def _replaced(kernels: Kernels) -> frozenset[str]:
-    if kernels is None or isinstance(kernels, Mapping):
-        return frozenset(name.rpartition(".")[2] for name in kernels or ())
-    from onnxval.interpreter.user_kernels import load_kernels
-
-    # Opening the provider chooses between Triton's compiler and its interpreter, which must precede the import.
-    with Provider(parse_provider(KERNEL_PROVIDER)):
-        return frozenset(entry.op_type for entry in load_kernels(kernels))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from onnxval.sweeps.results import CaseResult, SweepReport
+from onnxval.sweeps.results import HOW_TO_TEST, CaseResult, SweepReport
 from onnxval.views.text import plain
 
 _ORDER = ("fault", "flip", "drift", "error", "inconclusive", "identical", "rounding", "precision", "unsupported")
@@ -18,6 +18,8 @@ def render_matrix(report: SweepReport, verbose: bool = False) -> str:
     if report.verdict == "inconclusive" and not failing:
         idle = [name for name in report.candidates if report.verdict_of(name) == "inconclusive"]
         summary = f"no case could be compared on {', '.join(idle)}"
+    if count := len(report.without_cases):
+        summary += f"; {count} of your kernels {'was' if count == 1 else 'were'} not tested"
     lines = [f"{report.reference} vs {', '.join(report.candidates)}   {report.verdict.upper()}   {summary}", ""]
     lines += [*_matrix(report), *_legend(report, verbose or cases == 1)]
     # Where a single case was asked for, its details are the point.
@@ -50,6 +52,8 @@ def _legend(report: SweepReport, listed: bool) -> Iterator[str]:
         yield "  ULP: the worst element, within its allowance; the count is large where a value is near zero"
     if "unsupported" in outcomes:
         yield "  unsupported: no kernel for the case, so it was not tested" + ("" if listed else " (-v lists them)")
+    if report.without_cases:
+        yield f"  not tested: there are no cases for {' or '.join(report.without_cases)}; {HOW_TO_TEST}"
 
 
 def _cell(results: Sequence[CaseResult]) -> str:
@@ -57,7 +61,7 @@ def _cell(results: Sequence[CaseResult]) -> str:
     parts = []
     for (outcome, where), count in sorted(counts.items(), key=lambda item: _ORDER.index(item[0][0])):
         worst = max(result.max_ulps for result in results if result.outcome == outcome)
-        ulps = f" ({worst:,.0f} ULP)" if outcome in ("rounding", "precision") else ""
+        ulps = f" ({worst:{',.0f' if worst < 1e9 else '.0e'}} ULP)" if outcome in ("rounding", "precision") else ""
         parts.append(f"{count} {outcome}{where}{ulps}")
     return ", ".join(parts)
 

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from onnxval_models.operators.elementwise import ELEMENTWISE
 from onnxval_models.operators.grid_sample import GRID_SAMPLE
 from onnxval_models.operators.instance_norm import INSTANCE_NORM_INFER, INSTANCE_NORMALIZATION
 from onnxval_models.operators.preprocess import PREPROCESS, PREPROCESS_SUBGRAPH
+from onnxval_models.operators.products import PRODUCTS
 from onnxval_models.operators.record import RANDOM_PREFIX, Case, Operator
-from onnxval_models.operators.resize import CROP_AND_RESIZE, RESIZE
+from onnxval_models.operators.resize import CROP_AND_RESIZE, RESIZE, UPSAMPLE
 from onnxval_models.operators.roi_align import ROI_ALIGN
+from onnxval_models.operators.rows import ROWS
 from onnxval_models.operators.selection import NON_MAX_SUPPRESSION, TOP_K
 from onnxval_models.operators.warp_perspective import WARP_PERSPECTIVE
+from onnxval_models.operators.windows import WINDOWS
 
-__all__ = ["OPERATORS", "Case", "Operator", "find_cases"]
+__all__ = ["OPERATORS", "Case", "Operator", "choices", "find_cases"]
 
 OPERATORS = {
     operator.name: operator
@@ -30,8 +35,19 @@ OPERATORS = {
         TOP_K,
         PREPROCESS,
         PREPROCESS_SUBGRAPH,
+        UPSAMPLE,
+        *PRODUCTS,
+        *WINDOWS,
+        *ROWS,
+        *ELEMENTWISE,
     )
 }
+
+
+def choices(wanted: str, names: Sequence[str], command: str) -> str:
+    """Advice on a name that is not among `names`, all of which the command lists."""
+    nearest = "".join(f"did you mean {name}? Or " for name in difflib.get_close_matches(wanted, names, n=1, cutoff=0.8))
+    return f"{nearest}choose from {', '.join(names[:3])} and {len(names) - 3} more, which `{command}` shows"
 
 
 def find_cases(selector: str, random: int = 0, seed: int = 0) -> list[Case]:
@@ -42,7 +58,7 @@ def find_cases(selector: str, random: int = 0, seed: int = 0) -> list[Case]:
     name, _, pattern = selector.partition("/")
     operator = next((operator for known, operator in OPERATORS.items() if known.lower() == name.lower()), None)
     if operator is None:
-        raise ValueError(f"there are no cases for {name!r}: choose from {', '.join(OPERATORS)}")
+        raise ValueError(f"there are no cases for {name!r}: {choices(name, list(OPERATORS), 'onnxval ops --list')}")
     if not pattern:
         return operator.cases + [operator.random_case(seed + index) for index in range(random)]
     if pattern.startswith(RANDOM_PREFIX) and (number := pattern.removeprefix(RANDOM_PREFIX)).isdecimal():

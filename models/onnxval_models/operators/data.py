@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 T = TypeVar("T")
+# One more than a whole number of blocks, for every block size that is a power of two up to 4,096.
+PAST_A_BLOCK = 4097
+BLOCK_EDGES = (1, 2, 31, 32, 33, 127, 128, 129, 1023, 1024, 1025, PAST_A_BLOCK)
 
 
 def noise(*shape: int, dtype: Any = np.float32, seed: int | np.random.Generator = 0) -> np.ndarray:
@@ -15,7 +18,7 @@ def noise(*shape: int, dtype: Any = np.float32, seed: int | np.random.Generator 
     rng = np.random.default_rng(seed)
     if np.issubdtype(dtype, np.integer):
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
-    return rng.standard_normal(shape).astype(dtype)
+    return np.asarray(rng.standard_normal(shape), dtype)
 
 
 def pick(rng: np.random.Generator, options: Sequence[T]) -> T:

@@ -93,4 +93,5 @@ INSTANCE_NORM_INFER = Operator(
     _generate_inference,
     build=function_call,
     cross_check="medium",
+    domain="onnxval",
 )

@@ -58,5 +58,5 @@ def _subgraph(_: Operator, call: Call) -> Example:
     )
 
 
-PREPROCESS = Operator("Preprocess", "Preprocess", _edge_cases, _generate, build=function_call)
+PREPROCESS = Operator("Preprocess", "Preprocess", _edge_cases, _generate, build=function_call, domain="onnxval")
 PREPROCESS_SUBGRAPH = Operator("PreprocessSubgraph", "Resize", _edge_cases, _generate, build=_subgraph)

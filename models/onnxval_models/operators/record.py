@@ -42,6 +42,11 @@ def standard_node(operator: Operator, call: Call) -> Example:
     graph.add_node(operator.op_type, operator.op_type, arguments, operator.outputs, call.attributes)
     model = graph.model()
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in operator.outputs)
+    if operator.domain:
+        model.graph.node[0].domain = operator.domain
+        model.opset_import.append(onnx.helper.make_opsetid(operator.domain, 1))
+        # ONNX cannot infer its output. The only such operator here keeps the type and shape of its input.
+        model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
     return Example(onnx.shape_inference.infer_shapes(model), fed)
 
 
@@ -66,6 +71,7 @@ class Operator:
     build: Callable[[Operator, Call], Example] = standard_node
     # Judge by cross-check at this level, in addition to the own-error rule.
     cross_check: str | None = None
+    domain: str = ""
 
     @cached_property
     def cases(self) -> list[Case]:

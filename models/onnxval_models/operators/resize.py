@@ -122,3 +122,23 @@ def _generate_crop(rng: np.random.Generator) -> Call:
 
 RESIZE = Operator("Resize", "Resize", _resize_cases, _generate_resize, constants=_CONSTANTS)
 CROP_AND_RESIZE = Operator("CropAndResize", "Resize", _crop_cases, _generate_crop, constants=_CONSTANTS)
+
+
+def _upsample(x: np.ndarray, scale: Sequence[float], mode: str) -> Call:
+    return Call({"x": x, "scales": floats([1, 1, *scale])}, {"mode": mode}, opset=9)
+
+
+def _upsample_cases() -> Iterator[tuple[str, Call]]:
+    for mode in ("nearest", "linear"):
+        yield slug(mode, "double"), _upsample(noise(2, 3, 5, 7), (2, 2), mode)
+        yield slug(mode, "fractional"), _upsample(noise(1, 2, 5, 7), (1.25, 2.5), mode)
+        yield slug(mode, "past-a-block"), _upsample(noise(1, 1, 5, 205), (1, 2), mode)
+        yield slug(mode, "from-one-pixel"), _upsample(noise(1, 2, 1, 1), (3, 2), mode)
+
+
+def _generate_upsample(rng: np.random.Generator) -> Call:
+    x = noise(1, 2, pick(rng, [1, 4, 9]), pick(rng, [1, 16, 33]), seed=rng)
+    return _upsample(x, [pick(rng, [1, 1.25, 2, 4]) for _ in range(2)], pick(rng, ["nearest", "linear"]))
+
+
+UPSAMPLE = Operator("Upsample", "Upsample", _upsample_cases, _generate_upsample, constants=("scales",))

@@ -74,4 +74,6 @@ def _generate(rng: np.random.Generator) -> Call:
     )
 
 
-WARP_PERSPECTIVE = Operator("WarpPerspective", "WarpPerspective", _edge_cases, _generate, build=function_call)
+WARP_PERSPECTIVE = Operator(
+    "WarpPerspective", "WarpPerspective", _edge_cases, _generate, build=function_call, domain="onnxval"
+)
