@@ -18,7 +18,7 @@ from onnxval.pipeline.api import compare
 from onnxval.pipeline.request import Tolerance
 from onnxval.report import Comparison, Report
 from onnxval.runtimes import Kernels
-from onnxval.sweeps.cases import Bench, kernels_for, select_cases
+from onnxval.sweeps.cases import Bench, select_cases
 from onnxval.sweeps.outputs import Policy, check_outputs
 from onnxval.sweeps.policies import CrossCheck, Levels
 from onnxval.sweeps.sweep import open_bench, provider_labels
@@ -150,8 +150,7 @@ def _policy_problems(
 
 def _case_problems(case: Case, bench: Bench, policy: Policy | None, allow_flips: bool) -> list[str]:
     __tracebackhide__ = True
-    kernels = bench.kernels
-    if kernels is not None and case.operator.op_type not in bench.replaced:
+    if bench.kernels is not None and not bench.calls_kernel(case):
         raise UnsupportedCase(f"{case.id} calls {case.operator.op_type}, for which no kernel was given")
     results = bench.run(case)
     for result in results:
@@ -159,9 +158,7 @@ def _case_problems(case: Case, bench: Bench, policy: Policy | None, allow_flips:
             raise UnsupportedCase(plain(f"{case.id}: {result.description}"))
     if policy is not None and all(result.outcome != "error" for result in results):
         model = load_model(case.model)
-        checked = check_outputs(
-            model, bench.providers, open_samples(model, case.inputs), policy, kernels_for(case, kernels)
-        )
+        checked = check_outputs(model, bench.runtimes(case), open_samples(model, case.inputs), policy)
         return [f"{case.id}, {bench.providers[0]} vs {label}: {text}" for label, text in checked.problems]
     problems = []
     for result in results:

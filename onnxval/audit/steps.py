@@ -165,7 +165,7 @@ class Steps:
         self._shapes_on_host = shapes_on_host
         self._exposed = self._tap.names - hidden
         self._early: dict[str, Value] = {}
-        self.notes = self._tap.notes
+        self.notes, self.fused = self._tap.notes, self._tap.fused
         self.outputs: dict[str, Value] = {}
 
     def __iter__(self) -> Iterator[Step]:

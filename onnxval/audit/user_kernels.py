@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxval.audit.findings import Finding, Region, Right, Unknown, severity
+from onnxval.audit.findings import Finding, Region, Right, Unknown, Wrong, severity
 from onnxval.audit.fused_allowance import admit_folding, sampled_estimates
 from onnxval.audit.graph_index import index_of
-from onnxval.audit.own_error import judge, oracle_failure, region_of
+from onnxval.audit.own_error import Judging, describe_wrong, input_estimates, oracle_failure, region_of
 from onnxval.audit.steps import Slot, Step
+from onnxval.load.model import output_names
 from onnxval.numerics.difference import is_float
-from onnxval.ops import Trait, Unsupported, op_of
+from onnxval.numerics.screening import fetch
+from onnxval.ops import Trait, Unsupported, op_of, oracle
 from onnxval.runtimes import Run, Runtime
 from onnxval.runtimes.session import USER_KERNEL
 
 # As relative L2. A fused kernel that is further from the oracle does not pass, however much its allowance admits.
 _LARGEST_PASSED = 2.0**-10
-_LARGEST_PASSED_IN_REDUCED_PRECISION = 2.0**-5
+_LARGEST_PASSED_IF_REDUCED = 2.0**-5
 
 
 class UserKernels:
@@ -55,9 +57,10 @@ class UserKernels:
         worst = max(_judge_outputs(ends, region, self._run.runtime, len(members) > 1), key=severity)
         return _doubt(region, worst.reason) if isinstance(worst, Unknown) else worst
 
-    def missed(self, ran_on: Mapping[str, str], findings: Iterable[Finding]) -> Iterator[Unknown]:
+    def missed(self, ran_on: Mapping[str, str], findings: Iterable[Finding]) -> list[Unknown]:
         """The kernels that ran inside an If, Loop or Scan, but that the audit of its subgraph did not meet."""
         unknown = {each.region.last: each.reason for each in findings if isinstance(each, Unknown)}
+        doubts = []
         for name in self._calls:
             indexed, place = self._index.get(name), ran_on.get(self._prefix + name)
             if indexed is None or indexed.top == name or place == USER_KERNEL:
@@ -65,7 +68,8 @@ class UserKernels:
             outer = self._prefix + indexed.top
             if place is not None or outer in unknown:
                 reason = unknown.get(outer, f"it was not called when the subgraph of {outer} ran on its own")
-                yield _doubt(region_of([self._index[indexed.top].node], self._prefix), reason)
+                doubts.append(_doubt(region_of([self._index[indexed.top].node], self._prefix), reason))
+        return doubts
 
 
 def _doubt(region: Region, reason: str) -> Unknown:
@@ -75,13 +79,13 @@ def _doubt(region: Region, reason: str) -> Unknown:
 def _judge_outputs(ends: Sequence[Step], region: Region, runtime: Runtime, is_fused: bool) -> list[Finding]:
     """A finding for each step that makes an output of the call."""
     try:
-        # Where the oracle lacks a node, `judge` meets that again and says so.
+        # Where the oracle lacks a node, the judgement meets that again and says so.
         with contextlib.suppress(Unsupported):
             for step in ends if is_fused else ():
                 admit_folding(step.region())
         found = [_judge(step, region, runtime) for step in ends]
         return [
-            _look_closer(step, each, runtime) if is_fused and isinstance(each, Right) else each
+            _look_closer(step, each) if is_fused and isinstance(each, Right) else each
             for step, each in zip(ends, found, strict=True)
         ]
     except Unsupported as error:
@@ -91,30 +95,28 @@ def _judge_outputs(ends: Sequence[Step], region: Region, runtime: Runtime, is_fu
 
 
 def _judge(step: Step, region: Region, runtime: Runtime) -> Finding:
-    tensors = tuple(value.name or "" for value in step.node.outputs)
-    return judge(step.region(), dataclasses.replace(region, tensors=tensors), runtime, lambda each: USER_KERNEL)
+    region = dataclasses.replace(region, tensors=tuple(output_names(step.node)))
+    judging = Judging(step.region(), region, runtime, lambda each: USER_KERNEL)
+    fetch(judging.screens)
+    return judging.finding()
 
 
-def _look_closer(step: Step, right: Right, runtime: Runtime) -> Finding:
+def _look_closer(step: Step, right: Right) -> Finding:
     """An allowance that has been carried through many nodes may be too wide for meeting it to prove much."""
-    members, region = step.region(), right.region
-    # `judge` stops at the first arithmetic whose allowance is met.
-    arithmetic, carried = [*step.estimates.items()][-1]
+    members, region, own = step.region(), right.region, right.own
+    assert own is not None
+    arithmetic = max(step.estimates, key=lambda each: (each.low_precision, each.tf32))
     estimates = (estimate for each in members for estimate in each.estimates[arithmetic])
     has_jumps = any(not each.is_exact and (each.ties is not None or not is_float(each.held)) for each in estimates)
-    assert right.own is not None
-    error = right.own.difference.relative_l2
+    error, largest = own.difference.relative_l2, _LARGEST_PASSED_IF_REDUCED if own.precision else _LARGEST_PASSED
     too_wide = Unknown(region, f"it is {error:.1e} (relative) from the oracle, and its allowance is too wide to tell")
-    largest = _LARGEST_PASSED_IN_REDUCED_PRECISION if right.own.precision else _LARGEST_PASSED
     passed = too_wide if error > largest and not has_jumps else right
-    if sum(op_of(each.node).has(Trait.PRODUCT) and not each.constant for each in members) < 2 or not error:
+    if not error or sum(op_of(each.node).has(Trait.PRODUCT) and not each.constant for each in members) < 2:
         return passed
-    found: Finding = right
+    observed = [step.observed.get(position) for position in range(len(step.node.outputs))]
     for narrowed in sampled_estimates(members, arithmetic):
-        step.estimates[arithmetic] = narrowed
-        found = _judge(step, region, runtime)
-        step.estimates[arithmetic] = carried
-        if isinstance(found, Right):
+        own = oracle.check(step.node, input_estimates(step, arithmetic), narrowed, observed, own.provider)
+        if not own.outside:
             return passed
     # A few draws may miss a rounding tie that the kernel took the other way.
-    return too_wide if has_jumps else found
+    return too_wide if has_jumps else Wrong(region, describe_wrong(own), own)

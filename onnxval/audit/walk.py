@@ -14,6 +14,7 @@ from onnxval.audit.formats import with_formats_shown
 from onnxval.audit.graph_index import index_of
 from onnxval.audit.own_error import LARGEST_REGION, Judging, main_node, oracle_failure, region_of
 from onnxval.audit.steps import Step, Steps, retapping
+from onnxval.audit.user_kernels import UserKernels
 from onnxval.errors import ProviderError
 from onnxval.load.model import subgraphs
 from onnxval.numerics.convert import to_torch
@@ -79,15 +80,24 @@ class _Walk:
         self._ran_on = {f"{self._prefix}{n.name}": placement.get(n.name or "", default) for n in run.model.graph}
         steps = Steps(run, self._scope.budget, self._scope.hidden, shapes_on_host=True)
         self.tapped, self._notes = steps.outputs, list(steps.notes)
-        remaining = set(only or ())
+        remaining, user = set(only or ()), UserKernels(run, steps.fused, placement, self._prefix)
         for step in steps:
             run.provider.require_open()
-            if step.observed and not op_of(step.node).has(Trait.CONSTANT):
+            if user.ran(step):
+                if self._seeks_non_finite and step.observed and not step.constant:
+                    self._note_non_finite(step.region())
+                if finding := user.visit(step, only):
+                    self._settle()
+                    self._add(finding)
+                    remaining -= set(finding.region.nodes)
+            elif step.observed and not op_of(step.node).has(Trait.CONSTANT):
                 remaining -= set(self._visit(step))
             if not self._prefix:
                 run.provider.on_step(step.index + 1, len(run.model.graph))
             if only is not None and not remaining:
                 return
+        for doubt in user.missed(self._ran_on, self._findings.values()):
+            self._add(doubt)
 
     def _visit(self, step: Step) -> tuple[str, ...]:
         """Returns the nodes that it has judged."""
@@ -184,6 +194,7 @@ class _Walk:
             if name in self._index:
                 node = self._index[name].node
                 region = region_of([node], (self._prefix + name).removesuffix(node.name or ""))
+                region = next((f.region for f in self._findings.values() if f.region.last == region.last), region)
                 self._ran_on.setdefault(region.last, self._run.session.placement().get(name, ""))
                 self._findings[region.nodes] = Wrong(region, deed, confirmed=True)
 

@@ -48,7 +48,7 @@ def force(values: Mapping[str, Value]) -> Edit:
         known = _rewired_models.setdefault(side.model, {})
         if signature not in known:
             known[signature] = _rewired(side.model, signature)
-        return Side(known[signature], side.runtime)
+        return Side(known[signature], side.runtime.for_part())
 
     return edit
 

@@ -17,8 +17,9 @@ from onnxval.interpreter.replay import replay
 from onnxval.interpreter.user_kernels import FusedKernel, KernelError, Misconduct
 from onnxval.load.model import Model, Value, captures, name_nodes, reads, subgraphs
 from onnxval.numerics.convert import Device, stored_array, to_numpy, to_torch
-from onnxval.ops import OPERATORS, Table, Unsupported, op_of
+from onnxval.ops import OPERATORS, Op, Table, Unsupported, op_of
 from onnxval.ops.core.element_types import require
+from onnxval.ops.core.evaluation import run_semantics
 
 Scope: TypeAlias = MutableMapping[ir.Value, Any]
 # What runs next, and the tensors that nothing needs after it.
@@ -57,6 +58,7 @@ class Interpreter:
         self.disturb: Callable[[str, Any], Any] | None = None
         self._weights: dict[ir.Value, Any] = {}
         self._bodies: dict[ir.Node, ir.Graph] = {}
+        self._records: dict[tuple[str, str, int | None], list[tuple[str, Op]]] = {}
         self._plans: dict[ir.Graph, Plan] = {}
 
     def steps(self, inputs: Mapping[str, Value]) -> Iterator[tuple[ir.Node, list[Any]]]:
@@ -78,7 +80,7 @@ class Interpreter:
     def _value(self, value: ir.Value | None, scope: Scope) -> Any:
         if value is None or not value.name:
             return None
-        if value in scope or value.const_value is None:
+        if value.const_value is None or value in scope:
             return scope[value]
         if value not in self._weights:
             self._weights[value] = to_torch(stored_array(value.const_value), self.device)
@@ -153,9 +155,9 @@ class Interpreter:
         inputs = [self._value(value, scope) for value in node.inputs]
         if name in self.on_cpu:
             return FALLBACK, self._replay(node, inputs, scope, name)
-        for label, table in self.layers:
+        for label, op in self._candidates(node):
             try:
-                return label, table.evaluate(node, inputs, self.device, native=True)
+                return label, run_semantics(op, node, inputs, self.device, native=True)
             except Misconduct as misconduct:
                 self.misconduct.setdefault(name, str(misconduct))
                 return label, misconduct.results
@@ -166,6 +168,13 @@ class Interpreter:
         except Unsupported:
             return FALLBACK, self._replay(node, inputs, scope, name)
         return self.layers[-1][0] if self.layers else FALLBACK, results[: len(node.outputs)]
+
+    def _candidates(self, node: ir.Node) -> list[tuple[str, Op]]:
+        key = node.domain, node.op_type, node.version
+        if key not in self._records:
+            found = ((label, table.find(*key)) for label, table in self.layers)
+            self._records[key] = [(label, op) for label, op in found if op is not None and op.semantics is not None]
+        return self._records[key]
 
     def _descend(self, node: ir.Node, inputs: list[Any], scope: Scope, name: str) -> list[Any]:
         def run(graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:

@@ -66,6 +66,7 @@ def record(
                     ("loose", sorted(tap.loose)),
                     ("widened", sorted(tap.widened)),
                     ("notes", tap.notes),
+                    ("fused", tap.fused),
                 ):
                     writer.set_meta(key, names)
             if misconduct := session.misconduct():

@@ -42,7 +42,7 @@ class Site:
         is_users = session.placement().get(self.name) == USER_KERNEL
         return is_users and any(self.name in names for names in session.tap(self.run.inputs, 0).fused)
 
-    @property
+    @functools.cached_property
     def exposed(self) -> list[str]:
         """The outputs of a fused kernel, some of which its own nodes may read too."""
         names = self.run.session.tap(self.run.inputs, 0).names if self.is_fused_kernel else frozenset()

@@ -17,7 +17,7 @@ from onnxval.runtimes.session import Session
 if TYPE_CHECKING:
     from onnxval.load.model import Model
 
-Kernels: TypeAlias = "str | os.PathLike[str] | Mapping[str, Callable[..., Any]] | None"
+Kernels: TypeAlias = "str | os.PathLike[str] | Mapping[Any, Callable[..., Any]] | Sequence[Callable[..., Any]] | None"
 _SPELLINGS = {"fp32": "f32", "fp16": "f16"} | {name.lower(): short for short, name in FORMATS.items()}
 _SWITCH = {"1": "on", "true": "on", "0": "off", "false": "off"}
 
@@ -123,8 +123,7 @@ class Runtime:
 
     @property
     def needs_worker(self) -> bool:
-        """Kernels that are given as functions exist only in the caller's process."""
-        return self.can_rerun and not isinstance(self.kernels, Mapping)
+        return self.can_rerun
 
     def start(self) -> None:
         """Raise a ProviderError of the kind `unavailable`, with the remedy, if this runtime cannot run here."""
@@ -190,6 +189,10 @@ class Runtime:
         if "cpu" not in self.known_options:
             return None
         return self.with_options({"cpu": "+".join(map(quote, dict.fromkeys([*self.nodes_on_cpu, *names])))})
+
+    def for_part(self) -> Runtime:
+        """As it applies to a model that was cut or rewired from the user's, which need not call all their kernels."""
+        return self
 
     def inside(self, outer: str) -> Runtime:
         """As it applies to a subgraph of this node, loaded on its own."""

@@ -97,7 +97,8 @@ class RecordedSession(Session):
         names = frozenset(sample.tensor_names)
         tensors = ((name, sample.tensor(name)) for name in self._order if name in names)
         notes = meta.get("notes", []) if names else [f"{self._label} holds only final outputs: its nodes are unjudged"]
-        return Tap(names, tensors, frozenset(meta.get("loose", ())), frozenset(meta.get("widened", ())), list(notes))
+        loose, widened = frozenset(meta.get("loose", ())), frozenset(meta.get("widened", ()))
+        return Tap(names, tensors, loose, widened, list(notes), meta.get("fused", []))
 
     def placement(self) -> dict[str, str]:
         return dict(self._recording.samples[0].placement)

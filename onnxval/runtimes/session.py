@@ -31,10 +31,12 @@ class Tap:
     loose: frozenset[str] = frozenset()
     widened: frozenset[str] = frozenset()
     notes: list[str] = field(default_factory=list)
+    # The nodes of each call of a user's fused kernel.
+    fused: list[list[str]] = field(default_factory=list)
 
     def keeping(self, wanted: Collection[str]) -> Tap:
         tensors = ((name, value) for name, value in self.tensors if name in wanted)
-        return Tap(self.names.intersection(wanted), tensors, self.loose, self.widened, self.notes)
+        return Tap(self.names.intersection(wanted), tensors, self.loose, self.widened, self.notes, self.fused)
 
 
 def as_array(value: Value) -> Value:

@@ -143,8 +143,9 @@ def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None
     yield "wrong", f"{_node(divergent)} {where}{fused}"
     yield "", divergent.description
     ran_on = next((node.ran_on for node in comparison.nodes if node.name == divergent.node), None)
+    whose = f"your {'fused' if len(divergent.region) > 1 else divergent.op_type}" if ran_on == "user" else f"the {divergent.op_type}"
     causes = {
-        "kernel": f"{'your' if ran_on == 'user' else 'the'} {divergent.op_type} kernel is wrong on its own inputs",
+        "kernel": f"{whose} kernel is wrong on its own inputs",
         "model": "the two models differ here, by more than casting or quantizing explains",
         "nondeterminism": "the node does not give the same result on every run",
         "optimizer": f"ORT's optimizer: {' + '.join(divergent.optimizers) or 'no single set of passes was found'}",

@@ -175,8 +175,8 @@ class RemoteSession(Session):
         return self._tap(inputs, budget, frozenset(wanted))
 
     def _tap(self, inputs: Arrays, budget: int, wanted: frozenset[str] | None) -> Tap:
-        number, names, loose, widened, notes = self._call("tap", dict(inputs), budget, wanted)
-        return Tap(names, self._pull(number, singly=budget == 0), loose, widened, notes)
+        number, names, *rest = self._call("tap", dict(inputs), budget, wanted)
+        return Tap(names, self._pull(number, singly=budget == 0), *rest)
 
     def _pull(self, tap: int, singly: bool) -> Iterator[tuple[str, Value]]:
         """The next batch is fetched while the caller works on this one, unless a crash is to be pinned on a node."""

@@ -110,7 +110,7 @@ class Server:
         loaded = self._loaded[handle]
         tap = loaded.session.tap(inputs, budget) if wanted is None else loaded.session.tap_only(inputs, budget, wanted)
         loaded.tensors, loaded.taps = tap.tensors, loaded.taps + 1
-        return [loaded.taps, tap.names, tap.loose, tap.widened, tap.notes]
+        return [loaded.taps, tap.names, tap.loose, tap.widened, tap.notes, tap.fused]
 
     def pull(self, handle: int, tap: int, singly: bool) -> list[tuple[str, Value]]:
         """The next few tensors of the session's tap; none at its end, or once another has begun."""

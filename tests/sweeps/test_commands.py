@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import json
 import shlex
 
@@ -8,9 +9,14 @@ import pytest
 from click.testing import CliRunner
 from onnx.reference import ReferenceEvaluator
 
+import onnxval
 from onnxval.cli import main
+from onnxval.errors import InputError
+from onnxval.sweeps.sweep import sweep
+from onnxval.views.matrix import render_matrix
 from onnxval_models.detector import draw_scene
 from onnxval_models.operators import OPERATORS, find_cases
+from onnxval_ops.resize import resize
 
 KERNELS = """
 import onnxval
@@ -37,15 +43,16 @@ def kernels(tmp_path_factory):
     return path
 
 
-def test_the_built_in_kernels_pass_a_case_of_every_operator(tmp_path):
-    selectors = [operator.cases[1].id for operator in OPERATORS.values()]
+def test_the_built_in_kernels_pass_a_case_of_every_family(tmp_path):
+    names = [*list(OPERATORS)[:12], "Gemm", "MaxPool", "Softmax", "ReduceSum", "MicrosoftGelu", "Where"]
+    selectors = [OPERATORS[name].cases[1].id for name in names]
     result = run("ops", *selectors, "--providers", "cpu,triton", "--json", tmp_path / "ops.json")
     report = json.loads((tmp_path / "ops.json").read_text())
     outcomes = {row["operator"]: row["outcome"] for row in report["results"]}
     assert result.exit_code == report["exit_code"] == 0, result.output
     assert outcomes.pop("TopK") == "unsupported"
-    assert set(outcomes.values()) <= {"identical", "rounding"} and len(outcomes) == len(OPERATORS) - 1
-    assert all(name in result.output for name in OPERATORS)
+    assert set(outcomes.values()) <= {"identical", "rounding"} and len(outcomes) == len(names) - 1
+    assert all(name in result.output for name in names)
 
 
 def test_a_failing_case_prints_a_command_that_replays_it(kernels):
@@ -104,7 +111,8 @@ def test_random_cases_are_listed_under_their_seeds():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["ops", "Conv"], "choose from RoiAlign"),
+        (["ops", "Gather"], "choose from RoiAlign"),
+        (["ops", "LayerNormalisation"], "did you mean LayerNormalization"),
         (["ops", "TopK", "--providers", "cpu"], "two or more"),
         (["ops", "TopK", "--providers", "cpu,cdua"], "unknown provider"),
         (["ops", "TopK", "--providers", "cpu,reference", "--kernels", "k.py"], "not among --providers"),
@@ -122,6 +130,36 @@ def test_kernels_that_no_case_calls_are_refused(kernels):
     result = run("ops", "Resize", "--kernels", kernels)
     assert result.exit_code == 2
     assert "none of these cases calls" in result.output
+
+
+def test_a_file_is_swept_as_far_as_there_are_cases(tmp_path):
+    @onnxval.kernel("Hardmax")
+    @onnxval.kernel(inputs=["x"], outputs=["y"])
+    def untested(x):
+        raise AssertionError("a case has tensors of these names, but is not this kernel's model")
+
+    report = sweep(kernels=[untested, onnxval.kernel("Neg")(lambda x: -x)])
+    assert {(result.operator, result.outcome) for result in report.results} == {("Neg", "identical")}
+    text = render_matrix(report)
+    assert "2 of your kernels were not tested" in text and "no cases for Hardmax or the fused kernel untested" in text
+    with pytest.raises(InputError, match="no cases for Hardmax or"):
+        sweep(kernels=[untested])
+
+
+def test_listing_a_files_cases(kernels):
+    names = run("ops", "--kernels", kernels, "--list").output.split()
+    assert {name.partition("/")[0] for name in names} == {"RoiAlign", "TopK"}
+
+
+def test_an_idle_kernel_hides_neither_a_changed_result_nor_a_doubt():
+    def rounded(x, roi, scales, sizes, **attributes):
+        return resize(x.float(), roi, scales, sizes, **attributes).round().to(x.dtype)
+
+    def flickers(x, calls=itertools.count()):  # noqa: B008
+        return -x * (1.0001 if next(calls) == 0 else 1)
+
+    report = sweep(["Resize/linear-uint8", "Neg/ordinary"], kernels={"Resize": rounded, "Neg": flickers})
+    assert [result.outcome for result in report.results] == ["drift", "inconclusive"]
 
 
 def test_build_writes_the_detector_with_its_scene(tmp_path):

@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from sweeps import flawed_dense_kernels as dense
 from sweeps import flawed_kernels as flawed
 
 from onnxval.sweeps.sweep import sweep
@@ -29,6 +30,22 @@ FLAWS = [
     (flawed.non_max_suppression, ">= on the score", "NonMaxSuppression/score-on-threshold"),
     (flawed.top_k, "keys in float32", "TopK/int64-beyond-float32"),
     (flawed.preprocess, "ignored channel order", "Preprocess/letterbox-bgr"),
+    (dense.softmax, "masked with zero", "Softmax/rows-short-of-a-block"),
+    (dense.softmax, "mask off by one", "Softmax/rows-short-of-a-block"),
+    (dense.softmax, "no maximum subtracted", "Softmax/large-values"),
+    (dense.softmax, "one block for a row", "Softmax/rows-longer-than-a-block"),
+    (dense.softmax, "axis ignored", "Softmax/middle-axis"),
+    (dense.layer_norm, "padding in the variance", "LayerNormalization/rows-short-of-a-block"),
+    (dense.layer_norm, "mean of squares", "LayerNormalization/large-mean"),
+    (dense.matmul, "no mask on the inner axis", "MatMul/smaller-than-a-tile"),
+    (dense.matmul, "no mask on the rows", "MatMul/rows-past-a-tile"),
+    (dense.matmul, "grid rounded down", "MatMul/columns-past-a-tile"),
+    (dense.matmul, "sums in the tensor's type", "MatMul/sums-overflow-float16"),
+    (dense.add, "broadcast by remainder", "Add/broadcast-channels"),
+    (dense.tanh, "exponentials overflow", "Tanh/large-and-special-values"),
+    (dense.where, "blended", "Where/large-and-special-values"),
+    (dense.reduce_max, "masked with zero", "ReduceMax/all-negative"),
+    (dense.conv, "pads in torch's order", "Conv/uneven-padding"),
 ]
 
 

@@ -28,7 +28,7 @@ class TritonSession(Session):
             layers.insert(0, (USER_KERNEL, self._user))
         interpreter = self._interpreter = Interpreter(model, "cuda" if runtime.is_compiled else "cpu", layers)
         interpreter.on_cpu.update(runtime.nodes_on_cpu)
-        interpreter.libraries, interpreter.on_node = runtime.libraries, runtime.on_node
+        interpreter.libraries, self._on_node = runtime.libraries, runtime.on_node
         fused = self._user.fused if self._user is not None and self._use != "operators" else []
         self._fusions, self._unmatched = find_fusions(model, fused, strict=self._use == "all")
         # With any of its nodes moved to the CPU, a region runs node by node.
@@ -45,12 +45,16 @@ class TritonSession(Session):
         fusions = [fusion for fusion in self._interpreter.fusions if not fusion.prefix]
         inner = {v.name for each in fusions for node in each.nodes for v in node.outputs if v not in each.outputs}
         names = frozenset(name for node in self._graph for name in output_names(node) if name and name not in inner)
-        return Tap(names, self._tensors(inputs, names), fused=[fusion.names for fusion in fusions])
+        return Tap(names, self._tensors(inputs, names, singly=not budget), fused=[fusion.names for fusion in fusions])
 
     def tap_on(self, device: str, inputs: Arrays, budget: int) -> Tap:
         return self.tap(inputs, budget)
 
-    def _tensors(self, inputs: Arrays, wanted: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    def _tensors(
+        self, inputs: Arrays, wanted: Collection[str], singly: bool = False
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        # Naming a node costs as much as running a small one. A run that crashes is made again, one node at a time.
+        self._interpreter.on_node = self._on_node if singly or self._user is not None else None
         for node, results in self._interpreter.steps(inputs):
             yield from ((name, each) for name, each in zip(output_names(node), results, strict=True) if name in wanted)
 
