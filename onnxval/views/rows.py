@@ -137,13 +137,17 @@ def _proof(comparison: Comparison) -> str:
 
 
 def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None) -> Iterator[Row]:
-    fused = f", fused as {_names(divergent.region, limit and 6)}" if len(divergent.region) > 1 else ""
+    is_users = any(node.name == divergent.node and node.ran_on == "user" for node in comparison.nodes)
+    is_fused, region = len(divergent.region) > 1, _names(divergent.region, limit and 6)
     where = "in the twin" if divergent.cause == "model" else f"on {divergent.provider}"
     where += f", in {divergent.sample}" if comparison.samples.total > 1 else ""
-    yield "wrong", f"{_node(divergent)} {where}{fused}"
+    if is_users and is_fused:
+        whose = "your fused"
+        yield "wrong", f"your fused kernel {where}, in place of {region}"
+    else:
+        whose = f"{'your' if is_users else 'the'} {divergent.op_type}"
+        yield "wrong", f"{_node(divergent)} {where}" + f", fused as {region}" * is_fused
     yield "", divergent.description
-    ran_on = next((node.ran_on for node in comparison.nodes if node.name == divergent.node), None)
-    whose = f"your {'fused' if len(divergent.region) > 1 else divergent.op_type}" if ran_on == "user" else f"the {divergent.op_type}"
     causes = {
         "kernel": f"{whose} kernel is wrong on its own inputs",
         "model": "the two models differ here, by more than casting or quantizing explains",
