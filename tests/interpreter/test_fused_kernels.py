@@ -96,7 +96,7 @@ def test_an_output_of_the_graph_cannot_be_inner_and_regions_cannot_wait_for_each
     "keywords", [{}, {"inputs": ["x"]}, {"inputs": [], "outputs": ["y"]}, {"op_type": "Neg", "pattern": print}]
 )
 def test_a_senseless_mark_is_refused(keywords):
-    with pytest.raises(InputError, match="onnxval.kernel needs"):
+    with pytest.raises(InputError, match=r"onnxval\.kernel needs"):
         onnxval.kernel(**keywords)
 
 
@@ -202,12 +202,12 @@ def test_a_region_that_cannot_be_judged_is_inconclusive():
 
 def test_a_region_still_runs_while_the_decision_before_it_is_forced():
     model = parse(
-        """(float[3] x) => (float[3] y) { a = Neg(x) [cut] k = Greater(a, t) f = Cast<to=1>(k) y = Add(f, t) }""",
+        """(float[3] x) => (float[3] y) { a = Exp(x) [cut] k = Greater(a, t) f = Cast<to=1>(k) y = Add(f, t) }""",
         t=np.float32(1),
     )
     calls = []
     kernel = between("k", "y", lambda k: calls.append(k.tolist()) or k + 1.0)
-    sides, inputs = [Scripted(changes={"a": gain(1 + 2**-23)}), "triton"], {"x": np.float32([-1, 0, -2])}
+    sides, inputs = [Scripted(changes={"a": gain(1 + 2**-23)}), "triton"], {"x": np.float32([0, -1, 1])}
     (found,) = onnxval.compare(model, sides, inputs, kernels=[kernel]).comparisons
     assert (found.verdict, found.first_divergent.node, found.first_divergent.confirmed) == ("flip", "cut", True)
     assert [True, False, True] in calls

@@ -9,6 +9,8 @@ from sweeps import flawed_kernels as flawed
 from onnxval.sweeps.sweep import sweep
 from onnxval.testing import assert_agree, cases
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
+
 FLAWS = [
     (flawed.roi_align, "epsilon clamp", "RoiAlign/zero-size-roi-output-half-pixel"),
     (flawed.roi_align, "epsilon clamp", "RoiAlign/roi-under-one-pixel-output-half-pixel"),
