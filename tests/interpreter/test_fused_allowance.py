@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+import onnxval
 from fused import between, compare, matching
 from graphs import normal, parse
 
 
 def verdict(model, inputs, kernel):
-    found = compare(model, inputs, [kernel]).verdict
+    found = onnxval.compare(model, "cpu,triton:precision=f32", inputs, kernels=[kernel]).comparisons[0].verdict
     return "pass" if found in ("identical", "rounding", "precision") else found
 
 
