@@ -16,7 +16,7 @@ from onnxval.experiments.minimise import minimise
 from onnxval.experiments.trial import Trial
 from onnxval.ops import Trait, op_of
 from onnxval.report import Cure
-from onnxval.runtimes import Runtime
+from onnxval.runtimes import Run, Runtime
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Cured:
 def cure_fault(trial: Trial, table: NodeTable, role: int, wrongs: Sequence[Wrong], passes: list[str]) -> Cured | None:
     """The results must hold, and none of the side's `wrongs` may be wrong still. `passes` are the first one's."""
     nodes = list(dict.fromkeys(name for wrong in wrongs for name in wrong.region.nodes))
-    for remedy in _remedies_for_fault(trial.runs[role].runtime, wrongs[0], nodes, passes, table.format_of(role)):
+    for remedy in _remedies_for_fault(trial.runs[role], wrongs[0], nodes, passes, table.format_of(role)):
         if remedy.runtime is not None and (cured := _tried(trial, role, remedy)):
             again = audit_with(trial.runs[role], using(remedy.runtime), nodes, trial.scope)
             if not again.wrong and again.failure is None:
@@ -93,14 +93,16 @@ def _in_float32(runtime: Runtime, used: str | None) -> Remedy:
 
 
 def _remedies_for_fault(
-    runtime: Runtime, first: Wrong, nodes: list[str], passes: list[str], used: str | None
+    run: Run, first: Wrong, nodes: list[str], passes: list[str], used: str | None
 ) -> Iterator[Remedy]:
+    runtime, among = run.runtime, [node.name or "" for node in run.model.graph]
     if first.diagnosis is not None:
         yield from (Remedy(each.runtime, each.action) for each in runtime.workarounds() if each.diagnosis)
     if first.cause == "optimizer":
         yield Remedy(runtime.without_passes(passes) if passes else None, _disables(passes))
         yield Remedy(runtime.unoptimized(), "turns the optimizers off")
-    elif first.cause != "model" and (moved := runtime.with_nodes_on_cpu(nodes)) is not None:
+    elif first.cause != "model" and (moved := runtime.with_nodes_on_cpu(nodes, among)) is not None:
+        nodes = [name for name in moved.nodes_on_cpu if name not in runtime.nodes_on_cpu]
         action = f"runs {'that node' if len(nodes) == 1 else f'those {len(nodes)} nodes'} on ORT CPU"
         yield Remedy(moved, action)
         full = _in_float32(moved, used)

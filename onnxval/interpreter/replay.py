@@ -15,9 +15,9 @@ from onnxval.errors import ProviderError
 from onnxval.load.model import Value, input_names, output_names, subgraphs
 from onnxval.load.partial import input_for, model_header, partial_model
 
-_IR_VERSION = 11
 _OLDEST_OPSET = 7
-_OPSET_BESIDE_OTHER_DOMAINS = 21
+# Every supported ONNX Runtime takes these, and does not hold a model's element types against its IR version.
+_IR_VERSION, _OPSET_BESIDE_OTHER_DOMAINS = 9, 20
 # `InferenceSession.run` cannot return these.
 _NARROW_OUTPUTS = ("bfloat16", "float8", "float4", "int4", "int2")
 

@@ -136,6 +136,10 @@ def difference(expected: Any, actual: Any, tolerance: float) -> str | None:
 
 def main() -> int:
     good, bad = CASE["expected_from"], CASE["blamed"]
+    python = bad.get("python")
+    if python and os.path.exists(python) and python != sys.executable and "--here" not in sys.argv:
+        print(f"running with {python!a}, as the blamed side did; --here stays with this Python", flush=True)
+        os.execve(python, [python, __file__, "--here"], {k: v for k, v in os.environ.items() if k != "PYTHONPATH"})
     print(f"node {CASE['node']!a} ({CASE['op_type']!a}), cause {CASE['cause']}, first seen with {CASE['versions']!a}")
     expected = RUNNERS[good["runner"]](good)
     for _ in range(CASE["runs"]):

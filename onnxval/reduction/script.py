@@ -85,7 +85,9 @@ def make_script(reproduction: Reproduction) -> Script:
         saved["twin_inputs"] = [specimen.piece.fed[name] for name in inputs]
         bad |= {"model": "twin.onnx", "inputs": "twin_inputs"}
     # The side that is right is run again only where that asks nothing more of the machine.
-    good |= target.other.reproducer() if target.other.runs_anywhere or twins else {"runner": "saved"}
+    is_same_python = target.other.options.get("python") == target.blamed.options.get("python")
+    is_rerun = (target.other.runs_anywhere or twins) and is_same_python
+    good |= target.other.reproducer() if is_rerun else {"runner": "saved"}
     if call := _kernel_call(reproduction):
         bad |= call
         node = specimen.piece.nodes[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
@@ -15,6 +15,8 @@ from onnxval.errors import InputError
 from onnxval.runtimes.session import Session
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from onnxval.load.model import Model
 
 Kernels: TypeAlias = "str | os.PathLike[str] | Mapping[Any, Callable[..., Any]] | Sequence[Callable[..., Any]] | None"
@@ -134,8 +136,8 @@ class Runtime:
 
     def check(self, model: Model) -> None:
         """Raise InputError if the options do not fit the user's model."""
-        names = {node.name for node in model.graph}
-        if unknown := [name for name in self.nodes_on_cpu if name not in names and "/" not in name]:
+        names = set(_node_names(model.graph)) if self.nodes_on_cpu else set()
+        if unknown := [name for name in self.nodes_on_cpu if name not in names]:
             raise InputError(f"{self}: the model has no node called {unknown[0]!r}")
 
     def load(self, model: Model) -> Session:
@@ -185,7 +187,8 @@ class Runtime:
     def without_passes(self, passes: Sequence[str]) -> Runtime:
         raise NotImplementedError
 
-    def with_nodes_on_cpu(self, names: Sequence[str]) -> Runtime | None:
+    def with_nodes_on_cpu(self, names: Sequence[str], among: Iterable[str] = ()) -> Runtime | None:
+        """`among` are all the graph's nodes, some of which may have to move along."""
         if "cpu" not in self.known_options:
             return None
         return self.with_options({"cpu": "+".join(map(quote, dict.fromkeys([*self.nodes_on_cpu, *names])))})
@@ -222,6 +225,15 @@ class Runtime:
     @property
     def kernel_file(self) -> Path | None:
         return Path(self.kernels) if isinstance(self.kernels, str | os.PathLike) else None
+
+
+def _node_names(graph: ir.Graph, prefix: str = "") -> Iterator[str]:
+    from onnxval.load.model import subgraphs
+
+    for node in graph:
+        yield f"{prefix}{node.name}"
+        for body in subgraphs(node):
+            yield from _node_names(body, f"{prefix}{node.name}/")
 
 
 @dataclass(frozen=True)

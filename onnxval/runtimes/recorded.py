@@ -56,7 +56,12 @@ class RecordedRuntime(Runtime):
     def executed_by(self) -> Runtime:
         # Only onnxval's own recordings say how they were run.
         recorded = self._recording.meta.get("provider") if self._recording is not None else None
-        return parse_provider(recorded, libraries=self.libraries) if recorded else self
+        if not recorded:
+            return self
+        runtime = parse_provider(recorded, libraries=self.libraries)
+        # A file from elsewhere must not choose a program to run here.
+        runtime.options.pop("python", None)
+        return runtime
 
     @property
     def precision(self) -> str | None:

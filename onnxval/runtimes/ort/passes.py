@@ -6,8 +6,6 @@ import difflib
 import re
 from collections.abc import Iterable
 
-import onnxruntime as ort
-
 from onnxval.errors import InputError
 from onnxval.runtimes.ort import sessions
 from onnxval.runtimes.ort.runtime import OrtRuntime
@@ -27,18 +25,16 @@ def pass_names(runtime: OrtRuntime) -> list[str]:
 
     A pass that only removes idle nodes clears the way for others, so disabling it may cure what it did not cause.
     """
-    plain = type(runtime)(runtime.name, runtime.session_config)
-    options = sessions.session_options(plain, {})
+    options = sessions.session_options(runtime.with_options({"opt": "all", "disable": "", "cpu": ""}), {})
     options.log_severity_level = _INFO
-    with sessions.captured_output() as lines:
-        sessions.create(sessions.probe_model(), options, plain)
+    lines = runtime.engine.log_of(sessions.probe_model(), vars(options))
     logged = dict.fromkeys(re.findall(r"GraphTransformer (\w+) modified", "\n".join(lines)))
     return sorted([*_RULES.split(), *logged], key=lambda name: ("RuleBased" in name, "Eliminat" in name))
 
 
-def check_names(names: Iterable[str], known: list[str]) -> None:
+def check_names(names: Iterable[str], known: list[str], version: str) -> None:
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=3, cutoff=0.5)
             hint = f": did you mean {' or '.join(close)}?" if close else ""
-            raise InputError(f"ONNX Runtime {ort.__version__} has no optimizer pass called {name!r}{hint}")
+            raise InputError(f"ONNX Runtime {version} has no optimizer pass called {name!r}{hint}")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 
+from onnxval.errors import ProviderError
+from onnxval.runtimes.ort.runtime import moved_with
 from onnxval.runtimes.ort.stored import StoredModel
-from onnxval.runtimes.session import FOLDED
+from onnxval.runtimes.session import FOLDED, ORT_CPU
 from onnxval.runtimes.windows import node_reads
 
 
@@ -35,6 +37,19 @@ def placement_of(outline: onnx.GraphProto, model: StoredModel, assigned: Sequenc
                 sorted(made_up | set(feeding[:1][0].split(" or ") if feeding else everywhere))
             )
     return placement
+
+
+def check_moved(asked: Sequence[str], placement: Mapping[str, str]) -> None:
+    """ORT takes each name for part of a name, and ignores one that matches nothing."""
+    if left := [name for name in asked if placement.get(name) not in (ORT_CPU, FOLDED)]:
+        why = f"kept it on {placement[left[0]]}" if left[0] in placement else "moves only nodes of the main graph"
+        raise ProviderError(f"{left[0]!r} did not move to the CPU: ONNX Runtime {why}", "unsupported", left[0])
+    if more := [name for name in moved_with(asked, placement) if name not in asked and placement[name] == ORT_CPU]:
+        raise ProviderError(
+            f"ONNX Runtime matches part of a name, and so also moved {', '.join(more[:5])}"
+            f"{' and others' * (len(more) > 5)} to the CPU: name those too, or rename the node",
+            "unsupported",
+        )
 
 
 def _node_names(graph: onnx.GraphProto) -> Iterator[str]:

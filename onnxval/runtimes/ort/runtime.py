@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import re
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
+from urllib.parse import unquote
 
 from onnxval.arithmetic import FORMATS, Arithmetic, with_half_sums
 from onnxval.environment import has_gpu
@@ -19,9 +21,11 @@ from onnxval.runtimes.session import Session
 
 if TYPE_CHECKING:
     from onnxval.load.model import Model
+    from onnxval.runtimes.ort.engine import Engine
 
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _MOST_THREADS = 1024
+_OLDEST, _FIRST_TO_MOVE_NODES = (1, 17), (1, 28)
 _NOT_FORWARDED = ("precision", "tf32")
 _GPU_REMEDY = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
@@ -49,6 +53,11 @@ def built_execution_providers() -> list[str]:
     return [name for name in map(short_name, ort.get_available_providers()) if name != "azure"]
 
 
+def moved_with(asked: Sequence[str], names: Iterable[str]) -> list[str]:
+    """The nodes that ORT moves when it is asked to move these: it matches any part of a name."""
+    return [name for name in names if any(part in name for part in asked)]
+
+
 class OrtRuntime(Runtime):
     """Any execution provider. A key with a dot is an entry of the session's configuration."""
 
@@ -57,15 +66,20 @@ class OrtRuntime(Runtime):
         "disable": None,
         "threads": None,
         "cpu": None,
+        "python": None,
     }
     preloaded_modules = ("onnxval.runtimes.ort.session",)
     # Whether other keys go to the execution provider.
     forwards_options = True
+    # Whether CUDA's libraries must be loaded before its first session.
+    needs_cuda = False
 
     @classmethod
     def checked_option(cls, name: str, key: str, value: str) -> str:
         if key == "threads" and not (value.isdecimal() and int(value) <= _MOST_THREADS):
             raise InputError(f"{name}:threads={value} is not a whole number up to {_MOST_THREADS}")
+        if key == "cpu" and (odd := re.search("[;,()]", unquote(value))):
+            raise InputError(f"{name}:cpu={value}: ONNX Runtime cannot move a node with {odd[0]!r} in its name")
         if key not in (*cls.known_options, *_NOT_FORWARDED) and ("." in key or cls.forwards_options):
             return value
         return super().checked_option(name, key, value)
@@ -98,22 +112,33 @@ class OrtRuntime(Runtime):
         moved = {"session.name_based_layer_assignment": f"cpu({', '.join(nodes)})"} if nodes else {}
         return moved | {key: value for key, value in self.options.items() if "." in key}
 
+    @functools.cached_property
+    def engine(self) -> Engine:
+        from onnxval.runtimes.ort.engine import Engine
+        from onnxval.runtimes.ort.foreign import ForeignEngine, find_python
+
+        return ForeignEngine(find_python(self.options["python"])) if self.is_foreign else Engine()
+
+    @property
+    def is_foreign(self) -> bool:
+        return "python" in self.options
+
     def start(self) -> None:
         """ORT lists a provider even if its libraries or its device are missing, so run something on it."""
         wanted = self.execution_provider
-        import onnxruntime as ort
+        from onnxval.runtimes.ort import engine, passes, sessions
 
-        from onnxval.runtimes.ort import passes, sessions
-
-        if wanted not in ort.get_available_providers():
-            message = f"this ONNX Runtime {ort.__version__} is built without {wanted}: {self._how_to_install()}"
+        version = self.engine.version
+        if engine.version_of(version) < _OLDEST:
+            raise ProviderError(f"ONNX Runtime {version} is too old: onnxval needs 1.17 or later", "unavailable")
+        if wanted not in self.engine.providers():
+            message = f"this ONNX Runtime {version} is built without {wanted}: {self._how_to_install()}"
             raise ProviderError(message, "unavailable")
+        if self.nodes_on_cpu and engine.version_of(version) < _FIRST_TO_MOVE_NODES:
+            raise InputError(f"{self}: cpu= needs ONNX Runtime 1.28 or later, and this is {version}")
         sessions.probe(self)
         if self.disabled_passes:
-            passes.check_names(self.disabled_passes, self.passes())
-
-    def load_libraries(self) -> None:
-        """Load what the execution provider needs before its first session."""
+            passes.check_names(self.disabled_passes, self.passes(), version)
 
     def tensor_device(self) -> str:
         """The torch device on which its tensors can be handed over without a copy."""
@@ -121,7 +146,7 @@ class OrtRuntime(Runtime):
 
     def share_arena(self) -> bool:
         """Give the process one arena for its sessions' tensors, where that pays. Returns whether there is one."""
-        return has_gpu() and _shared_arena("CPUExecutionProvider", "Cpu", 0)
+        return has_gpu() and not self.is_foreign and _shared_arena("CPUExecutionProvider", "Cpu", 0)
 
     def _how_to_install(self) -> str:
         return "install a build of ONNX Runtime that has it"
@@ -130,9 +155,7 @@ class OrtRuntime(Runtime):
         return ""
 
     def info(self) -> dict[str, str]:
-        import onnxruntime as ort
-
-        return {"device": self.execution_provider.removesuffix("ExecutionProvider"), "onnxruntime": ort.__version__}
+        return {"device": self.execution_provider.removesuffix("ExecutionProvider"), "onnxruntime": self.engine.version}
 
     def load(self, model: Model) -> Session:
         from onnxval.load.model import save_model
@@ -169,6 +192,9 @@ class OrtRuntime(Runtime):
     def without_passes(self, passes: Sequence[str]) -> Runtime:
         return self.with_options({"disable": "+".join([*self.disabled_passes, *passes])})
 
+    def with_nodes_on_cpu(self, names: Sequence[str], among: Iterable[str] = ()) -> Runtime | None:
+        return super().with_nodes_on_cpu([*names, *moved_with(names, among)])
+
     def workarounds(self) -> list[Workaround]:
         exact = self.with_options({"session.qdq_matmulnbits_accuracy_level": "1"})
         return [Workaround(exact, "keeps float32 arithmetic in MatMulNBits")]
@@ -188,6 +214,8 @@ class OrtRuntime(Runtime):
         return "\n".join([*lines, f"session = ort.InferenceSession({', '.join(arguments)})"])
 
     def reproducer(self) -> dict[str, Any]:
+        from onnxval.runtimes.ort.foreign import find_python
+
         return {
             "runner": "onnxruntime",
             "execution_provider": self.execution_provider,
@@ -197,11 +225,12 @@ class OrtRuntime(Runtime):
             "session_config": self.session_config,
             "disabled_optimizers": self.disabled_passes,
             "libraries": list(self.libraries),
+            "python": find_python(self.options["python"]) if self.is_foreign else None,
         }
 
 
 class OrtCpu(OrtRuntime):
-    known_options: ClassVar = {key: OrtRuntime.known_options[key] for key in ("opt", "disable", "threads")}
+    known_options: ClassVar = {key: OrtRuntime.known_options[key] for key in ("opt", "disable", "threads", "python")}
     precisions = ("f32",)
     forwards_options = False
     runs_anywhere = True
@@ -223,13 +252,11 @@ class OrtCpu(OrtRuntime):
 
 class _OnNvidia(OrtRuntime):
     known_options: ClassVar = {**OrtRuntime.known_options, "tf32": ("on", "off")}
+    needs_cuda = True
 
     @property
     def uses_tf32(self) -> bool:
         return self.options.get("tf32") != "off" and self.options.get("precision") != "f32"
-
-    def load_libraries(self) -> None:
-        _preload_cuda()
 
     def _how_to_install(self) -> str:
         return (
@@ -250,12 +277,18 @@ class OrtCuda(_OnNvidia):
         return super().execution_options | switch
 
     def tensor_device(self) -> str:
+        import onnxruntime as ort
         import torch
 
-        return "cuda" if torch.cuda.is_available() and self.options.get("device_id", "0") == "0" else "cpu"
+        can_share = hasattr(ort.OrtValue, "__dlpack__") and not self.is_foreign
+        return (
+            "cuda" if can_share and torch.cuda.is_available() and self.options.get("device_id", "0") == "0" else "cpu"
+        )
 
     def share_arena(self) -> bool:
-        return _shared_arena(self.execution_provider, "Cuda", int(self.options.get("device_id", 0)))
+        return not self.is_foreign and _shared_arena(
+            self.execution_provider, "Cuda", int(self.options.get("device_id", 0))
+        )
 
     def how_to_start(self) -> str:
         return f"; check the NVIDIA driver, then {_GPU_REMEDY}"
@@ -311,13 +344,6 @@ def _shared_arena(execution_provider: str, memory: str, device_id: int) -> bool:
     place = ort.OrtMemoryInfo(memory, ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, device_id, ort.OrtMemType.DEFAULT)
     ort.create_and_register_allocator_v2(execution_provider, place, {}, ort.OrtArenaCfg(0, -1, -1, -1))
     return True
-
-
-@functools.cache
-def _preload_cuda() -> None:
-    import onnxruntime as ort
-
-    ort.preload_dlls()
 
 
 @functools.cache

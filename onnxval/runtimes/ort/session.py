@@ -15,7 +15,7 @@ from onnxval.errors import ProviderError
 from onnxval.load.values import Value
 from onnxval.runtimes.ort import sessions
 from onnxval.runtimes.ort.deployed import DeployedGraph
-from onnxval.runtimes.ort.placement import placement_of
+from onnxval.runtimes.ort.placement import check_moved, placement_of
 from onnxval.runtimes.ort.runtime import OrtRuntime, short_name
 from onnxval.runtimes.ort.stored import StoredModel
 from onnxval.runtimes.session import ORT_CPU, Arrays, Session, Tap, as_array
@@ -37,13 +37,9 @@ class OrtSession(Session):
         config = {"session.record_ep_graph_assignment_info": "1", sessions.EXTERNAL_DATA_FOLDER: str(self._folder)}
         options = sessions.session_options(runtime, config)
         self._session = sessions.create(self._source(), options, runtime)
-        self._session._model_bytes = None  # Kept only for a fall-back, which is off.
-        self._assigned = [
-            (node.name, short_name(part.ep_name))
-            for part in self._session.get_provider_graph_assignment_info()
-            for node in part.get_nodes()
-        ]
+        self._assigned = [(node, short_name(provider)) for node, provider in self._session.assigned]
         self._placement = placement_of(self._outline.graph, model, self._assigned)
+        check_moved(runtime.nodes_on_cpu, self._placement)
 
     def _source(self) -> str | bytes:
         """The file itself, unless its nodes had to be named for ORT's answers to refer to them."""

@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
-import os
 import re
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,10 +16,12 @@ import onnxruntime as ort
 
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.values import Value
+from onnxval.runtimes.ort import engine
+from onnxval.runtimes.ort.foreign import ForeignSession
 from onnxval.runtimes.ort.runtime import OrtRuntime
 from onnxval.runtimes.session import Arrays
 
-EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+EXTERNAL_DATA_FOLDER = engine.EXTERNAL_DATA_FOLDER
 _NARROW_TYPES = ("bfloat16", "float8", "float4", "int4", "int2")
 _NO_KERNEL = ("NOT_IMPLEMENTED", "not a registered function/op", "No Op registered")
 _TOO_NEW = ("Unsupported model IR version", "is under development", "official support for domain")
@@ -29,59 +29,50 @@ _SOURCE_PLACE = re.compile(r"\S+\.(?:cc|h|cu|cpp):\d+ .*?\)(?: const)?(?: \[with
 _FATAL_ONLY = 4
 
 
-def session_options(runtime: OrtRuntime, config: Mapping[str, str]) -> ort.SessionOptions:
-    options = ort.SessionOptions()
-    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, runtime.level_name)
-    options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = runtime.threads
-    # Idle threads would otherwise spin, and starve the other providers and the oracle.
-    for key, value in {"session.intra_op.allow_spinning": "0", **config, **runtime.session_config}.items():
-        options.add_session_config_entry(key, value)
-    for library in runtime.libraries:
-        try:
-            options.register_custom_ops_library(library)
-        except Exception as error:
-            raise InputError(f"cannot load the custom operator library {library}: {_shorten(error)}") from error
-    return options
+def session_options(runtime: OrtRuntime, config: Mapping[str, str]) -> SimpleNamespace:
+    """Plain data, since the session may be in another process. Any attribute of SessionOptions can be set on it."""
+    return SimpleNamespace(
+        provider=(runtime.execution_provider, runtime.execution_options),
+        level=runtime.level_name,
+        disabled=runtime.disabled_passes,
+        libraries=runtime.libraries,
+        # Idle threads would otherwise spin, and starve the other providers and the oracle.
+        config={"session.intra_op.allow_spinning": "0", **config, **runtime.session_config},
+        log_severity_level=_FATAL_ONLY,
+        intra_op_num_threads=runtime.threads,
+    )
 
 
-def create(model: str | bytes, options: ort.SessionOptions, runtime: OrtRuntime) -> Any:
-    execution_provider = runtime.execution_provider
-    with explained_errors():
-        session = ort.InferenceSession(
-            model,
-            options,
-            providers=[(execution_provider, runtime.execution_options)],
-            disabled_optimizers=runtime.disabled_passes,
-            enable_fallback=False,
-        )
-    if execution_provider not in session.get_providers():
-        raise ProviderError(f"ONNX Runtime could not start {execution_provider}", "unavailable")
+def create(model: str | bytes, options: SimpleNamespace, runtime: OrtRuntime) -> Any:
+    with explained_errors(runtime.engine.version):
+        session = runtime.engine.create(model, vars(options))
+    if runtime.execution_provider not in session.get_providers():
+        raise ProviderError(f"ONNX Runtime could not start {runtime.execution_provider}", "unavailable")
     return session
 
 
 def probe(runtime: OrtRuntime) -> None:
     """Raises ProviderError, with ORT's own explanation, unless a one-node model runs."""
-    ort.set_default_logger_severity(3)
     options = session_options(runtime, {})
+    for library in runtime.libraries:
+        try:
+            runtime.engine.check_library(library)
+        except Exception as error:
+            raise InputError(f"cannot load the custom operator library {library}: {_shorten(error)}") from error
+    lines = runtime.engine.log_of(probe_model(), vars(options), runtime.needs_cuda)
     try:
-        with captured_output() as lines:
-            runtime.load_libraries()
-            run(create(probe_model(), options, runtime), {"x": np.ones(2, np.float32)})
+        run(create(probe_model(), options, runtime), {"x": np.ones(2, np.float32)})
     except ProviderError as error:
         if "option" in str(error).lower():
             raise InputError(f"{runtime}: {error}") from error
         cause = next((line[line.find("Failed to") :] for line in lines if "Failed to load" in line), str(error))
         raise ProviderError(f"cannot start: {cause[:300]}{runtime.how_to_start()}", "unavailable") from error
-    finally:
-        ort.set_default_logger_severity(_FATAL_ONLY)
 
 
 def run(session: Any, inputs: Arrays, free_memory: bool = False) -> dict[str, Value]:
     """`free_memory` makes ORT hand back its host arena afterwards, which the next run must then grow again."""
-    options = ort.RunOptions()
-    if free_memory:
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    is_foreign = isinstance(session, ForeignSession)
+    options = free_memory if is_foreign else engine.run_options(free_memory)
     accepted = {info.name for info in [*session.get_inputs(), *session.get_overridable_initializers()]}
     feeds = {name: value for name, value in inputs.items() if name in accepted}
     outputs = session.get_outputs()
@@ -90,6 +81,10 @@ def run(session: Any, inputs: Arrays, free_memory: bool = False) -> dict[str, Va
     raw = narrow and [info.name for info in outputs if info.type.startswith("tensor")]
     plain = [info.name for info in outputs if info.name not in raw]
     results: dict[str, Value] = {}
+    if is_foreign or not hasattr(ort.OrtValue, "tensor_size_in_bytes"):
+        for info in (each for each in [*session.get_inputs(), *outputs] if _is_narrow(each.type)):
+            how = "with python=" if is_foreign else f"by ONNX Runtime {ort.__version__}"
+            raise ProviderError(f"{info.name!r} is a {info.type}, which cannot be handed over {how}", "unsupported")
     with explained_errors():
         if raw:
             wrapped = {name: _to_ort(value) for name, value in feeds.items()}
@@ -130,7 +125,7 @@ def _from_ort(value: Any) -> Value:
 
 
 @contextlib.contextmanager
-def explained_errors() -> Iterator[None]:
+def explained_errors(version: str = ort.__version__) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ORT's exceptions share no base class
@@ -140,7 +135,7 @@ def explained_errors() -> Iterator[None]:
         if any(sign in text for sign in _TOO_NEW):
             limit = re.search(r"Unsupported model IR version.*|Current official support .*?opset \d+", message)
             raise ProviderError(
-                f"the model is newer than ONNX Runtime {ort.__version__} accepts ({limit[0] if limit else message}): "
+                f"the model is newer than ONNX Runtime {version} accepts ({limit[0] if limit else message}): "
                 "upgrade onnxruntime, or export with a lower opset and ir_version",
                 "unsupported",
             ) from error
@@ -158,25 +153,6 @@ def _shorten(error: Exception) -> str:
         text,
     )
     return " ".join(_SOURCE_PLACE.sub("", text).split())[:400]
-
-
-@contextlib.contextmanager
-def captured_output() -> Iterator[list[str]]:
-    """ORT explains a provider that would not load only on the process's own output. The list fills on exit."""
-    lines: list[str] = []
-    saved = [os.dup(1), os.dup(2)]
-    with tempfile.TemporaryFile() as file:
-        for descriptor in (1, 2):
-            os.dup2(file.fileno(), descriptor)
-        try:
-            yield lines
-        finally:
-            sys.stdout.flush()
-            for descriptor, original in zip((1, 2), saved, strict=True):
-                os.dup2(original, descriptor)
-                os.close(original)
-            file.seek(0)
-            lines += re.sub(r"\x1b\[[0-9;]*m", "", file.read().decode(errors="replace")).splitlines()
 
 
 def probe_model() -> bytes:
