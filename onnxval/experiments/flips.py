@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from onnxval.audit.graph_index import index_of
 from onnxval.comparison.gate import Results
@@ -13,12 +15,17 @@ from onnxval.detections import locate
 from onnxval.errors import ProviderError
 from onnxval.experiments.forcing import Forcing
 from onnxval.experiments.minimise import shortest_prefix
+from onnxval.experiments.single_flip import SingleFlipSearch
 from onnxval.experiments.trial import Trial
+from onnxval.load.model import Value
+from onnxval.ops.flips import choice_of
 from onnxval.pairing.trace import Trace
 from onnxval.report import Change, Flip
 
 # Without an experiment, a rounding or boundary flip is the cause only if the gap grows this much across it.
 _JUMP = 2.0
+# The runs spent on telling one node's flips apart: in a full trace, and in another, where it serves the worst change.
+_MOST_RUNS_IN_FULL, _MOST_RUNS = 64, 12
 Persists = Callable[[Results], bool]
 
 
@@ -44,7 +51,9 @@ class FlipSearch:
         flipped = {self._top(selection.name) for selection in decisions.selections}
         later = self._index.descendants(flipped)
         self._forcing = Forcing(trial, decisions.rows | decisions.steps)
-        self._steps = list(decisions.steps)
+        self._steps, self._chosen = list(decisions.steps), decisions.rows
+        self._most_runs = _MOST_RUNS_IN_FULL if in_full else _MOST_RUNS
+        self._searches: dict[str, list[tuple[str, SingleFlipSearch]]] = {}
         # The nodes whose choice of rows can be forced, in the graph's order.
         self._rows = [name for name in decisions.rows if name in flipped | later] if self._experiment else []
         needs_aligning = bool(later) if in_full else not later.isdisjoint(decisions.rows)
@@ -116,7 +125,8 @@ class FlipSearch:
                 sorted({self._top(flip.node) for flip in flips}, key=self._position), brings_back
             )
             here = [flip for flip in flips if self._top(flip.node) == deciding[-1]]
-            return Decider(self._locate(change, here) or _example(change, here), confirmed=True)
+            found = self._locate(change, here) or self._by_undoing(here, persists) or _example(change, here)
+            return Decider(found, confirmed=True)
         # What forcing has cleared stays cleared. Without that experiment, the last choice is the likeliest.
         untested = [flip for flip in flips if self._top(flip.node) not in self._rows]
         if not untested:
@@ -154,13 +164,47 @@ class FlipSearch:
         names = {flip.node for flip in flips}
         for selection in reversed(self.trace.decisions.selections):
             if change and selection.name in names and (flip := locate(change, selection.node, *selection.sides)):
-                flip.node = selection.name
-                key = flip.node, flip.kind, flip.element
-                if known := next((each for each in flips if (each.node, each.kind, each.element) == key), None):
-                    return known
-                self.trace.decisions.flips.append(flip)
-                return flip
+                return self._listed(flip, selection.name)
         return None
+
+    def _by_undoing(self, flips: list[Flip], persists: Persists) -> Flip | None:
+        """The flip that mattered, where later stages have so changed the detection that it cannot be recognised."""
+        if len(flips) == flips[0].count == 1:
+            return None
+        top = self._top(flips[0].node)
+        try:
+            if top not in self._searches:
+                self._trial.announce("finding the deciding flip")
+                self._searches[top] = list(self._searches_at(top))
+            with np.errstate(all="ignore"):
+                found = ((name, search.flip(persists)) for name, search in self._searches[top])
+                return next((self._listed(flip, name) for name, flip in found if flip), None)
+        except ProviderError:  # The rest of the graph may not take a list of another length. An example then says so.
+            self._searches[top] = []
+            return None
+
+    def _searches_at(self, top: str) -> Iterator[tuple[str, SingleFlipSearch]]:
+        forced = [name for name in self._rows if self._position(name) <= self._position(top)]
+        own = self._forcing.run(forced).outputs or {}
+
+        def results_with(tensor: str, value: Value) -> Results:
+            return self._forcing.results_of(self._forcing.run(forced, {tensor: value}))
+
+        for selection in (each for each in self.trace.decisions.selections if self._top(each.name) == top):
+            choice = choice_of(selection.node, *selection.sides)
+            for tensor, theirs in self._chosen.get(top, {}).items():
+                if choice is not None and tensor in own:
+                    run = functools.partial(results_with, tensor)
+                    yield selection.name, SingleFlipSearch(choice, (theirs, own[tensor]), run, self._most_runs)
+
+    def _listed(self, flip: Flip, node: str) -> Flip:
+        """The trace's own record of this flip, which is added if need be."""
+        flip.node, flips = node, self.trace.decisions.flips
+        key = flip.node, flip.kind, flip.element
+        if known := next((each for each in flips if (each.node, each.kind, each.element) == key), None):
+            return known
+        flips.append(flip)
+        return flip
 
     def _jumps(self, name: str) -> bool:
         """Whether the node's output is much further apart than anything before it."""

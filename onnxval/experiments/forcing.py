@@ -27,18 +27,22 @@ class Forcing:
         self._trial, self._decided = trial, decided
         self._results: dict[frozenset[str], Results] = {}
 
-    def run(self, nodes: Collection[str]) -> Run:
-        """Each of these nodes still runs, so its own choice can be seen; its consumers read the reference's."""
-        values = {name: value for node in nodes for name, value in self._decided[node].items()}
+    def run(self, nodes: Collection[str], instead: Mapping[str, Value] | None = None) -> Run:
+        """Each of these nodes still runs, so its own choice can be seen; its consumers read the reference's.
+
+        `instead` gives other values for some of their tensors.
+        """
+        values = {name: value for node in nodes for name, value in self._decided[node].items()} | dict(instead or {})
         return self._trial.candidate.edited(force(values), {_input_name(name): value for name, value in values.items()})
 
     def results(self, nodes: Collection[str]) -> Results:
         if (key := frozenset(nodes)) not in self._results:
-            run = self.run(nodes)
-            names = zip(self._trial.candidate.model.outputs, run.model.outputs, strict=False)
-            outputs = {own.name: (run.outputs or {})[forced.name] for own, forced in names}
-            self._results[key] = self._trial.results({CANDIDATE: outputs})
+            self._results[key] = self.results_of(self.run(nodes))
         return self._results[key]
+
+    def results_of(self, run: Run) -> Results:
+        names = zip(self._trial.candidate.model.outputs, run.model.outputs, strict=False)
+        return self._trial.results({CANDIDATE: {own.name: (run.outputs or {})[forced.name] for own, forced in names}})
 
 
 def force(values: Mapping[str, Value]) -> Edit:

@@ -25,7 +25,7 @@ from onnxval.numerics.margins import (
 )
 from onnxval.ops.core.allowances import decided, exact_only, rearranged, step_function
 from onnxval.ops.core.call import Call, distance, total
-from onnxval.ops.core.decision import Decision, Observed, is_score_of
+from onnxval.ops.core.decision import Choice, Decision, Observed, is_score_of
 from onnxval.ops.core.element_types import TRITON_FLOATS, covering, indexed, moved, require
 from onnxval.ops.core.estimates import Estimate
 from onnxval.ops.core.formulas import binary_formula, unary_formula
@@ -166,7 +166,14 @@ def _locate(detection: Detection, keeper: int, node: ir.Node, reference: Observe
     return _flip_at(node, reference, candidate, found[0]) if len(found) else None
 
 
-_TEST = Decision(_flips, selects_rows=True, locate=_locate)
+def _choice(node: ir.Node, reference: Observed, candidate: Observed) -> Choice:
+    positions = _flipped(node, reference, candidate)
+    is_theirs = _outcome(node, reference).flat[positions].astype(bool)
+    theirs, ours = ([(at,) for at in positions[marks].tolist()] for marks in (is_theirs, ~is_theirs))
+    return Choice((theirs, ours), lambda entry, _: _flip_at(node, reference, candidate, entry[0]))
+
+
+_TEST = Decision(_flips, selects_rows=True, locate=_locate, choice=_choice)
 _INEQUALITY = replace(_TEST, near_flips=_near_flips)
 _comparison = partial(Op, allowance=_comparison_allowance, decision=_INEQUALITY)
 _step = partial(Op, allowance=partial(step_function, nan_is_open=True), decision=Decision(_flips))

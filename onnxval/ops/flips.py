@@ -5,11 +5,22 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxval.ops.core.decision import Decision, Observed
+from onnxval.ops.core.decision import Choice, Decision, Entry, Observed
 from onnxval.ops.table import op_of
 from onnxval.report import Change, Flip
 
-__all__ = ["Observed", "derived_outputs", "find_flips", "find_near_flips", "is_decision", "locate", "selects_rows"]
+__all__ = [
+    "Choice",
+    "Entry",
+    "Observed",
+    "choice_of",
+    "derived_outputs",
+    "find_flips",
+    "find_near_flips",
+    "is_decision",
+    "locate",
+    "selects_rows",
+]
 
 
 def is_decision(node: ir.Node) -> bool:
@@ -50,6 +61,12 @@ def locate(change: Change, node: ir.Node, reference: Observed, candidate: Observ
             if detection and (flip := decision.locate(detection, keeper, node, reference, candidate)):
                 return flip
     return None
+
+
+def choice_of(node: ir.Node, reference: Observed, candidate: Observed) -> Choice | None:
+    """What the node chose on each side, so that its flips can be undone one at a time."""
+    decision = _seen_decision(node, reference, candidate)
+    return decision.choice(node, reference, candidate) if decision and decision.choice else None
 
 
 def derived_outputs(node: ir.Node, position: int, given: ir.Value) -> dict[int, ir.Node]:

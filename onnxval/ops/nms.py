@@ -19,7 +19,7 @@ from onnxval.ops.core.allowances import nan_input
 from onnxval.ops.core.call import Call
 from onnxval.ops.core.choices import BY_INDEX, OTHER_CHOICE
 from onnxval.ops.core.cutting import Axes
-from onnxval.ops.core.decision import Decision, Observed, is_score_of
+from onnxval.ops.core.decision import Choice, Decision, Entry, Observed, is_score_of
 from onnxval.ops.core.element_types import covering, require
 from onnxval.ops.core.estimates import UNIT, Estimate
 from onnxval.ops.core.record import Op, Triton
@@ -204,6 +204,23 @@ def _locate(detection: Detection, keeper: int, node: ir.Node, reference: Observe
     return pair.flip(cause) if cause else None
 
 
+def _choice(node: ir.Node, reference: Observed, candidate: Observed) -> Choice:
+    pairs = {pair.prefix: pair for pair in selection_pairs(node, reference, candidate)}
+
+    def flip(entry: Entry, rival: Entry | None) -> Flip | None:
+        pair = pairs[entry[:2]]
+        if rival is not None:
+            return pair.flip(Cause("swap", entry[2], rival[2])) if rival[:2] == entry[:2] else None
+        cause = pair.root_cause(entry[2])
+        # Both boxes of one contest name the same decision.
+        if cause and cause.rival is not None and not pair.reference.is_kept[cause.index] and cause.kind != "iou":
+            cause = Cause(cause.kind, cause.rival, cause.index)
+        return pair.flip(cause) if cause else None
+
+    theirs, ours = (list(map(tuple, side.outputs[0].tolist())) for side in (reference, candidate))
+    return Choice((theirs, ours), flip)
+
+
 def _likeness(detection: Detection, selection: Selection, index: int) -> float:
     """Zero if the box is another. A graph may rescale a box or rescore it after suppression, but seldom both."""
     overlap = 0.0
@@ -224,7 +241,7 @@ OPS = [
         allowance=_allowance,
         choice=_chosen_boxes,
         undefined=nan_input,
-        decision=Decision(_flips, _near_flips, selects_rows=True, locate=_locate),
+        decision=Decision(_flips, _near_flips, selects_rows=True, locate=_locate, choice=_choice),
         triton=Triton("nms.non_max_suppression", host=(2, 3, 4), types=covering(torch.float32), always=True),
         axes=Axes("nb-,ncb>--"),
     ),

@@ -19,7 +19,7 @@ from onnxval.ops.core.allowances import nan_input
 from onnxval.ops.core.call import Call, distance
 from onnxval.ops.core.choices import adopted, fits, open_indices
 from onnxval.ops.core.cutting import Axes, Cut, attribute, input_ranks
-from onnxval.ops.core.decision import Decision, Observed, is_score_of
+from onnxval.ops.core.decision import Choice, Decision, Entry, Observed, is_score_of
 from onnxval.ops.core.element_types import indexed, require
 from onnxval.ops.core.estimates import Estimate
 from onnxval.ops.core.readings import negative_axis_of_empty, open_where
@@ -247,6 +247,24 @@ def _locate(detection: Detection, keeper: int, node: ir.Node, reference: Observe
     return None
 
 
+def _choice(node: ir.Node, reference: Observed, candidate: Observed) -> Choice | None:
+    """Only where a single row is ranked."""
+    ranking = Ranking.of(node, reference, candidate)
+    first, second = ranking.chosen
+    if first.shape != second.shape or first.size != first.shape[-1]:
+        return None
+    row = (0,) * (first.ndim - 1)
+    exchanges = {index: pair for pair in zip(*ranking.exchanged(row), strict=True) for index in pair}
+
+    def flip(entry: Entry, rival: Entry | None) -> Flip:
+        if rival is not None:
+            return ranking.flip(row, entry[0], rival[0], "change places")
+        return ranking.flip(row, *exchanges[entry[0]], what=f"compete for the top {first.size}")
+
+    theirs, ours = ([(index,) for index in side[row].tolist()] for side in ranking.chosen)
+    return Choice((theirs, ours), flip)
+
+
 def _values_at_indices(node: ir.Node, position: int, given: ir.Value) -> dict[int, ir.Node]:
     axis = node.attributes.get_int("axis", -1)
     return {0: ir.node("GatherElements", [node.inputs[0], given], {"axis": axis})} if position == 1 else {}
@@ -278,7 +296,9 @@ OPS = [
         allowance=_top_k_allowance,
         choice=_chosen_top_k,
         undefined=nan_input,
-        decision=replace(_SELECTION, outputs_needed=2, locate=_locate, derived_outputs=_values_at_indices),
+        decision=replace(
+            _SELECTION, outputs_needed=2, locate=_locate, choice=_choice, derived_outputs=_values_at_indices
+        ),
         axes=Axes(data_inputs=1, refit=_refit_count),
     ),
     _arg("ArgMax", _position(torch.argmax)),

@@ -149,7 +149,8 @@ def test_rounding_inside_a_fused_region_is_not_taken_for_another_pixel():
     assert found.nodes[1].accumulated.differing and (found.verdict, found.flips) == ("rounding", [])
 
 
-def test_a_flip_that_is_only_an_example_says_so():
+@pytest.mark.parametrize("explain", [True, False])
+def test_each_change_gets_its_own_flip_or_else_an_example(explain):
     text = """(float[4] logits, float[4,4] all_boxes, float[4] rescored) => (float[N,4] boxes, float[N] scores) {
         first = Sqrt(logits)
         [cut] passes = Greater(first, half)
@@ -162,6 +163,47 @@ def test_a_flip_that_is_only_an_example_says_so():
         "rescored": np.float32([0.9, 0.8, 0.7, 0]),
     }
     kernels = {"Sqrt": nudged(torch.sqrt, slice(1, 3))}
-    found = onnxval.compare(parse(text, half=np.float32(0.5)), "cpu,triton", inputs, kernels=kernels).comparisons[0]
+    found = onnxval.compare(
+        parse(text, half=np.float32(0.5)), "cpu,triton", inputs, kernels=kernels, explain=explain
+    ).comparisons[0]
     assert (found.verdict, found.first_divergent.node, found.detections.added) == ("flip", "cut", 2)
-    assert all("one of 2 flips, such as" in change.description for change in found.detections.changes)
+    assert all(("one of 2 flips, such as" in each.description) != explain for each in found.detections.changes)
+    assert not explain or [each.decision.element for each in found.detections.changes] == [[1], [2]]
+
+
+SUPPRESSES = """picks = NonMaxSuppression(image_boxes, first, most, overlap)
+    column = Gather<axis=1>(picks, two)"""
+CHOOSERS = {
+    "top k": "[choose] best, rows = TopK<axis=2>(first, six)  order = Reshape(rows, flat)",
+    "suppression": f"[choose] {SUPPRESSES}  order = Identity(column)",
+    "in a branch": f"""total = ReduceSum<keepdims=0>(logits)  is_any = Greater(total, half)
+        order = If(is_any) <then_branch = some () => (int64[M] column) {{ [choose] {SUPPRESSES} }},
+                            else_branch = none () => (int64[M] nothing) {{ nothing = Identity(flat) }}>""",
+}
+
+
+@pytest.mark.parametrize(("chooser", "most"), [("top k", 6), ("suppression", 6), ("in a branch", 6), ("top k", 1)])
+def test_the_proposal_that_mattered_is_found_among_many_flips(chooser, most):
+    """Boxes 3 to 5 lose their places to 6 to 8 by one ULP. A second stage moves all, and accepts only box 4."""
+    text = f"""(float[1,1,9] logits, float[9,4] all_boxes, float[9] rescored) => (float[N,4] boxes, float[N] scores) {{
+        first = Sqrt(logits)  image_boxes = Unsqueeze(all_boxes, zero)
+        {CHOOSERS[chooser]}
+        taken = Slice(order, zero, taken_count)
+        proposed = Gather(all_boxes, taken)  refined = Add(proposed, shift)  second = Gather(rescored, taken)
+        passes = Greater(second, half)
+        boxes = Compress<axis=0>(refined, passes)  scores = Compress<axis=0>(second, passes)
+    }}"""
+    numbers = {"six": [6], "most": [6], "zero": [0], "flat": [-1], "two": np.int64(2), "taken_count": [most]}
+    model = parse(text, overlap=np.float32([0.5]), half=np.float32(0.5), shift=np.float32(500), **numbers)
+    # With one place only, what matters is the order: box 1 overtakes box 0.
+    accepted, raised = (4, [6, 7, 8]) if most == 6 else (0, [1, 6, 7, 8])
+    inputs = {
+        "logits": np.float32([[[1, 1, 0.9, *[0.25] * 6]]]),
+        "all_boxes": np.float32([[20 * at, 0, 20 * at + 10, 10] for at in range(9)]),
+        "rescored": np.float32(np.arange(9) == accepted) * np.float32(0.9),
+    }
+    sides = ["cpu", Scripted(changes={"first": lambda y, call: nudged(torch.clone, raised)(y)})]
+    (found,) = onnxval.compare(model, sides, inputs, detections="boxes").comparisons
+    (change,) = found.detections.changes
+    assert (found.verdict, change.decision.node[-6:], change.confirmed) == ("flip", "choose", True)
+    assert change.decision.element[-1] == accepted and "such as" not in change.description

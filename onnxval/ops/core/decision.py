@@ -36,6 +36,21 @@ class Observed:
 Finder: TypeAlias = Callable[[ir.Node, Observed, Observed], list[Flip]]
 
 
+# One thing that a node chose. Its last number is the index.
+Entry: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What each side chose, in its order. For a mask, that is the flat positions which only it marked.
+
+    `flip` gives the decision that left an entry to one side or, with a rival, that ranked the two otherwise.
+    """
+
+    entries: tuple[list[Entry], list[Entry]]
+    flip: Callable[[Entry, Entry | None], Flip | None]
+
+
 @dataclass(frozen=True)
 class Decision:
     flips: Finder
@@ -48,6 +63,7 @@ class Decision:
     outputs_needed: int = 1
     # The flip that concerns one detection, which the reference (0) or the candidate (1) kept.
     locate: Callable[[Detection, int, ir.Node, Observed, Observed], Flip | None] | None = None
+    choice: Callable[[ir.Node, Observed, Observed], Choice | None] | None = None
     # With one output forced to a given value, the nodes that compute the others, by position.
     derived_outputs: Callable[[ir.Node, int, ir.Value], dict[int, ir.Node]] | None = None
 
