@@ -105,8 +105,9 @@ def _box_iou(least: float, totals: Totals | None, is_alone: bool) -> GateResult:
     """A box that moved further is a change like any other, which another gate may let pass."""
     if totals is None or totals.lowest_iou is None:
         return GateResult("box-iou", least, None, True, "no box is on both sides")
-    moved = f"{count(totals.moved, 'detection')} moved; " * bool(totals.moved)
-    text = f"{moved}the lowest IoU of a box is {totals.lowest_iou:.4f}"
+    text = f"the lowest IoU of a box is {totals.lowest_iou:.4f}"
+    if totals.moved:
+        text = f"{count(totals.moved, 'detection')} moved{', which the other gates judge' * (not is_alone)}; {text}"
     return GateResult("box-iou", least, totals.lowest_iou, not (is_alone and totals.moved), text)
 
 

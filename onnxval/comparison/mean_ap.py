@@ -108,7 +108,7 @@ def _class_match(summary: Summary, labels: Labels, truths: Mapping[int, ImageLab
     if all(np.isnan(each.rows(role)["label"]).all() for each in summary.results.values() for role in (0, 1)):
         return ClassMatch(None, "the model gives no classes, so any labelled box counts")
     ids = sorted(labels.classes)
-    by_name = {name.casefold(): category for category, name in labels.classes.items() if isinstance(name, str)}
+    by_name = {name.strip().casefold(): category for category, name in labels.classes.items() if isinstance(name, str)}
     named = {
         label: by_name[name.casefold()] for label, name in summary.class_names.items() if name.casefold() in by_name
     }

@@ -125,11 +125,13 @@ def _from_coco(path: Path, document: dict[str, Any]) -> Labels:
         raise InputError(f"{path} gives two images the same id")
     rows = defaultdict(list)
     for each in document["annotations"]:
-        image, box = _identity(each["image_id"]), [float(number) for number in each["bbox"]]
+        image, box = _identity(each["image_id"]), _numbers(each["bbox"])
         if image not in images:
             raise InputError(f"{path} has an annotation for the image id {image!r}, which it does not list")
         if len(box) != 4 or not np.isfinite(box).all() or min(box[2:]) < 0:
-            raise InputError(f"{path} has the bbox {each['bbox']}, which is not x, y, width, height")
+            raise InputError(
+                f"{path} gives {images[image]['file_name']} the bbox {each['bbox']}, which is not x, y, width, height"
+            )
         x, y, width, height = box
         rows[image].append([int(each["category_id"]), x, y, x + width, y + height, int(each.get("iscrowd") or 0)])
         classes.setdefault(int(each["category_id"]), None)
@@ -141,6 +143,14 @@ def _from_coco(path: Path, document: dict[str, Any]) -> Labels:
         size = (int(width), int(height)) if width and height else None
         labels.images[_stem(name)].append((name, ImageLabels(_rows(rows[image]), rank, size)))
     return labels
+
+
+def _numbers(values: Any) -> list[float]:
+    """None of them, unless all are numbers."""
+    try:
+        return [float(value) for value in values]
+    except (TypeError, ValueError):
+        return []
 
 
 def _identity(value: Any) -> int | str:

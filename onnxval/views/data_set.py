@@ -12,6 +12,8 @@ KINDS = {"dropped": "lost", "added": "added", "relabelled": "relabelled", "moved
 
 def describe_gate(gate: GateResult) -> str:
     state = "holds" if gate.holds else "cannot be checked" if gate.value is None else "FAILS"
+    if gate.holds and gate.name == "box-iou" and gate.value is not None and gate.value < gate.limit:
+        state = "says what has moved"
     return f"--{gate.name} {gate.limit:.10g} {state}: {gate.description}"
 
 

@@ -19,7 +19,7 @@ from onnxval.views import data_set, rows
 from onnxval.views.page.chart import error_chart
 from onnxval.views.page.figures import heat_figure, scene
 from onnxval.views.page.gallery import gallery, margin_chart
-from onnxval.views.page.wording import CAUSES, STATUSES, VERDICTS, box_text, distinct, number, visible
+from onnxval.views.page.wording import CAUSES, STATUSES, VERDICTS, box_text, distinct, meaning, number, visible
 from onnxval.views.text import describe_coverage
 
 _PAGE = "onnxval.views.page"
@@ -44,6 +44,7 @@ def render(report: Report) -> str:
         data_set=data_set,
         outcome=functools.partial(rows.outcome, report),
         distinct=distinct,
+        meaning=meaning,
         status_counts=_status_counts,
         CAUSES=CAUSES,
         describe_coverage=describe_coverage,

@@ -13,6 +13,7 @@ import onnxval
 from graphs import parse
 from onnxval.comparison.totals import wilson_interval
 from onnxval.pipeline import sampling, tracing
+from onnxval.views import html
 from onnxval.views.terminal import print_report
 from scripted import Scripted, as_tf32, gain
 
@@ -104,6 +105,7 @@ def test_inspecting_nothing_taps_nothing_and_says_so():
     (found,) = report.comparisons
     assert (found.verdict, found.first_divergent, found.origin, found.cure) == ("drift", None, None, None)
     assert "only the results were compared" in printed(report)
+    assert "No node was checked" in (page := html.render(report)) and "found wrong" not in page
 
 
 def test_more_samples_than_fit_in_memory_can_be_inspected(monkeypatch):

@@ -1,5 +1,6 @@
 """On Ray, started here on loopback. `scripts/check_long_runs.py cluster` has two nodes, and kills one."""
 
+import functools
 import os
 import socket
 import sys
@@ -9,24 +10,29 @@ import torch
 from grid_detector import compare, save_images, scenes
 
 import onnxval
+from onnxval.errors import ProviderError
 from onnxval.pipeline.cluster import _needs, keep_ray_private
 
 keep_ray_private()
-pytest.importorskip("ray")
+ray = pytest.importorskip("ray")
 
 
-def test_a_cluster_gives_the_local_report_although_a_worker_dies(tmp_path, monkeypatch):
+def test_a_cluster_gives_the_local_report_although_a_provider_is_killed(tmp_path, monkeypatch):
+    """One small worker, which lives on: each further one would take seconds to import the libraries."""
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    images, driver, died = save_images(tmp_path / "in", scenes()), os.getpid(), str(tmp_path / "died")
+    # Ray's workers would otherwise give way to the other test processes.
+    monkeypatch.setenv("RAY_worker_niceness", "0")
+    monkeypatch.setattr(ray, "init", functools.partial(ray.init, num_cpus=1, num_gpus=0, object_store_memory=80 << 20))
+    images, driver, died = save_images(tmp_path / "in", scenes(6)), os.getpid(), str(tmp_path / "died")
     (images / "4.png").write_text("unreadable")
 
-    def as_tf32_but_fatal_once(scores, call):
-        if os.getpid() != driver and call == 3 and not os.path.exists(died):
+    def as_tf32_but_killed_once(scores, call):
+        if os.getpid() != driver and not os.path.exists(died):
             os.mkdir(died)
-            os._exit(1)
+            raise ProviderError("it was killed", kind="memory")
         return ((scores.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
-    options = {"script": {"tf32": {"all_scores": as_tf32_but_fatal_once}}, "inspect": "all", "picture": True}
+    options = {"script": {"tf32": {"all_scores": as_tf32_but_killed_once}}, "inspect": "all", "picture": True}
     assert compare(images, cluster="local", **options).to_json() == compare(images, **options).to_json()
     assert os.path.exists(died)
 

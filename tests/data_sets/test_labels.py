@@ -142,6 +142,7 @@ def test_a_yolo_outline_gives_its_box(tmp_path):
         (lambda d, at: as_json(edited(d, "annotations", bbox=lambda _: [0.1] * 4), at), "shares of the image"),
         (lambda d, at: as_json(edited(d, "annotations", bbox=lambda _: [500] * 4), at), "far outside 0.png"),
         (lambda d, at: as_json(edited(d, "annotations", image_id=lambda _: 7), at), "image id 7"),
+        (lambda d, at: as_json(edited(d, "annotations", bbox=lambda _: [None] * 4), at), "gives 0.png the bbox"),
         (lambda d, at: as_json(d | {"annotations": []}, at), "no box for any"),
         (lambda d, at: as_json(d["annotations"], at), "no COCO label file"),
         (lambda d, at: as_yolo(d, at, "{} 40 30 20 20\n"), "0.txt, line 1 .* not pixels"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxval.report import Box
+from onnxval.report import Box, Comparison
 from onnxval.views.text import plain
 
 VERDICTS = {
@@ -15,6 +15,7 @@ VERDICTS = {
     "flip": "No node was found wrong, but a decision flipped and changed the results.",
     "fault": "A node or fused region is wrong on its own inputs.",
 }
+_WITHOUT_RESULTS = "inconclusive", "error", "fault"
 STATUSES = {
     "fault": "wrong on its own inputs",
     "flip": "decided correctly on both sides, yet differently",
@@ -37,6 +38,13 @@ CAUSES = {
     "specification": "two readings of the specification",
     "unexplained": "unexplained",
 }
+
+
+def meaning(comparison: Comparison) -> str:
+    """Of the verdict. It must not speak for nodes that nobody looked at."""
+    if comparison.coverage.nodes and not comparison.coverage.judged and comparison.verdict not in _WITHOUT_RESULTS:
+        return f"No node was checked. The results {'changed' if comparison.verdict in ('drift', 'flip') else 'hold'}."
+    return VERDICTS[comparison.verdict]
 
 
 def visible(text: str) -> str:
