@@ -158,6 +158,7 @@ class CauseSearch:
         ends = {self.table.findings(name)[role].region.last: name for name, role in reversed(of_kind.items())}
         for name in self.table.largest_contributors(of_kind.keys() | ends.keys() or self.among, 1) or list(of_kind)[:1]:
             description = f"adds the most error, {self.table.rows[name].added_error:.2g} relative"
+            description += ", of the nodes in reduced precision" * bool(of_kind)
             name = name if name in of_kind else ends.get(name, name)
             return Cause(self._at(name, of_kind.get(name, CANDIDATE), kind, confirmed, description), self._origin(kind))
         return Cause(None, None)
@@ -176,7 +177,7 @@ class CauseSearch:
         if tf32 and kind in (None, "tf32"):
             types = Counter(rows[name].op_type for name in tf32)
             noun = f"{next(iter(types))} node" if len(types) == 1 else "node"
-            return self._of_format(tf32, f"{count(len(tf32), noun)}, first {tf32[0]}", cleared)
+            return self._of_format(tf32, f"{count(len(tf32), noun)}, starting at {tf32[0]}", cleared)
         if not largest or (kind is None and (self._unjudged or self._opening(self._tied))):
             return None
         return f"{'the twin differs' if self.table.twins else 'float32 rounding'}, most at {largest}{cleared}"
