@@ -1,0 +1,231 @@
+"""The places where the graph stops computing what the module does.
+
+Past a wrong module no values match, so its counterpart in the graph is found by trial: it is the tensor in whose place
+the module's own makes later ones match again. The alignment goes on from there, so each wrong module is found once.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxval.ops import Trait, op_of
+from onnxval.source.alignment import Alignment, Site
+from onnxval.source.binding import UNRELATED
+from onnxval.source.capture import Point
+from onnxval.source.lookup import difference, is_comparable
+from onnxval.source.rounding import ROUNDING_RANGE
+from onnxval.source.scopes import Scopes
+from onnxval.source.weights import is_normalisation
+
+# Limits on the trials. Where they are not enough, the blame falls on a module further out.
+_MOST_POINTS = 40
+_MOST_SITES, _MOST_SITES_OF_OTHER_SHAPE = 3, 16
+_MOST_PRODUCTS = 8
+_MOST_NARROWINGS = 80
+
+
+@dataclass(frozen=True)
+class Break:
+    """The graph should have `point` at `site`, and has `actual`, or None if it failed before that.
+
+    `nodes` made it from tensors that agree. `chain` has the module's tensors on that way, which the graph lacks; it is
+    empty where the graph had the point already, and went on to do more. `output` names the site if it is one.
+    """
+
+    site: Site
+    point: Point
+    actual: Any
+    nodes: list[ir.Node]
+    chain: list[Point]
+    output: str | None = None
+
+
+class BreakSearch:
+    def __init__(self, alignment: Alignment, scopes: Scopes):
+        self._alignment, self._scopes = alignment, scopes
+        self._outputs = {value.name or "": value for value in alignment.graph.outputs}
+        self._settled: set[str] = set()
+        self._behind: dict[ir.Value, frozenset[ir.Value]] = {}
+
+    def __iter__(self) -> Iterator[Break]:
+        """Each break is mended only once the caller has looked at it."""
+        alignment = self._alignment
+        while True:
+            self._behind = alignment.anchors_behind()
+            outputs = self.open_outputs()
+            if (found := self._narrowed(self._first_break(outputs)) if outputs else self._faded_break()) is None:
+                return
+            yield found
+            self._settled |= {found.output} if found.output else set()
+            alignment.force(found.site, found.point)
+
+    def open_outputs(self) -> dict[str, Point]:
+        expected = self._alignment.captured.outputs
+        return {
+            name: point
+            for name, point in expected.items()
+            if name not in self._settled and point not in self._alignment.anchors.get(self._outputs[name], ())
+            if not self._equals(point, self._alignment.tensor(self._outputs[name]))
+        }
+
+    def _equals(self, point: Point, tensor: Any, slack: float = 1) -> bool:
+        tolerance = slack * self._alignment.tolerance
+        if point not in self._alignment.lookup.near(tensor, tolerance):
+            return False
+        return difference(point.value, tensor).size <= tolerance
+
+    def _break_at(self, site: Site, point: Point, output: str | None = None) -> Break:
+        alignment = self._alignment
+        chain = [] if point in alignment.paired else alignment.unpaired_behind([point])[0]
+        nodes = alignment.region(site.value) if site.readers is None else []
+        varying = [each for each in chain if each.varies or each is point]
+        return Break(site, point, alignment.tensor(site.value), nodes, varying, output)
+
+    def _break_at_output(self, name: str, point: Point) -> Break:
+        value = self._outputs[name]
+        return self._break_at(Site(value, () if value in self._alignment.anchors else None), point, name)
+
+    # Finding a break
+
+    def _first_break(self, outputs: dict[str, Point]) -> Break:
+        names = {point: name for name, point in reversed(outputs.items())}
+        unpaired = self._alignment.unpaired_behind(point for point in names if point not in self._alignment.paired)[0]
+        tried = 0
+        for point in unpaired:
+            if point in names:
+                break
+            sites = self._sites_for(point) if tried < _MOST_POINTS else []
+            tried += bool(sites)
+            if site := next((site for site in sites if self._mends(site, point, outputs)), None):
+                return self._break_at(site, point)
+        point = min(names, key=lambda point: point.index)
+        return self._break_at_output(names[point], point)
+
+    def _sites_for(self, point: Point) -> list[Site]:
+        """The likeliest first: those that come from the same tensors, are alike, bear its name, or come early."""
+        alignment, shape = self._alignment, point.value.shape
+        if not point.varies:
+            constants = (v for node in alignment.varying for v in alignment.reads[node] if not alignment.varies(v))
+            fitting = (value for value in self._free(dict.fromkeys(constants)) if self._shape_of(value) == shape)
+            ranked = sorted(fitting, key=lambda value: (self._rough_gap(point, value), value.name or ""))
+            return [Site(value) for value in ranked[:_MOST_SITES]]
+        sources = alignment.unpaired_behind([point])[1]
+        free = self._free(value for value in self._behind if alignment.varies(value))
+        shapes = {value: self._shape_of(value) for value in free}
+
+        def rank(value: ir.Value) -> tuple[Any, ...]:
+            gap = self._rough_gap(point, value) if shapes[value] == shape else UNRELATED
+            return not self._comes_from(value, sources), gap, not self._is_named_for(value, [point])
+
+        alike = sorted((value for value in free if shapes[value] == shape), key=rank)[:_MOST_SITES]
+        if alike and self._rough_gap(point, alike[0]) < UNRELATED:
+            return [Site(value) for value in alike]
+        # A frozen shape leaves the counterpart with other sizes, or makes a node fail.
+        others = [v for v, own in shapes.items() if own is None or (own != shape and len(own) == len(shape))]
+        others = sorted((value for value in others if self._comes_from(value, sources)), key=rank)
+        return [Site(value) for value in [*alike, *others[:_MOST_SITES_OF_OTHER_SHAPE]]]
+
+    def _free(self, values: Iterable[ir.Value]) -> list[ir.Value]:
+        return [value for value in values if value not in self._alignment.anchors and value.name]
+
+    def _shape_of(self, value: ir.Value) -> tuple[int, ...] | None:
+        if value.const_value is not None and value not in self._alignment.values:
+            return tuple(value.const_value.shape.numpy())
+        tensor = self._alignment.values.get(value)
+        return tuple(tensor.shape) if is_comparable(tensor) else None  # type: ignore[union-attr]
+
+    def _rough_gap(self, point: Point, value: ir.Value) -> float:
+        tensor = self._alignment.tensor(value)
+        return min(self._alignment.lookup.rough_gap(point, tensor), UNRELATED) if is_comparable(tensor) else UNRELATED
+
+    def _comes_from(self, value: ir.Value, sources: set[Point]) -> bool:
+        anchors = self._behind.get(value)
+        return bool(anchors) and all(not sources.isdisjoint(self._alignment.anchors[each]) for each in anchors or ())
+
+    def _is_named_for(self, value: ir.Value, points: Iterable[Point]) -> bool:
+        """Whether the exporter's names say that it leaves the module which returned one of these points."""
+        scope = self._scopes.of(value.producer())
+        is_last = all(self._scopes.of(reader) != scope for reader in value.consumers())
+        return is_last and any(point.owner.name == scope and point in point.owner.results for point in points)
+
+    def _mends(self, site: Site, point: Point, outputs: dict[str, Point]) -> bool:
+        """Whether, with the point at this site, a later tensor matches that did not."""
+        alignment, products = self._alignment, 0
+        for value, tensor in alignment.consequences(site, point, alignment.graph):
+            if value.is_graph_output() and value.name in outputs and self._equals(outputs[value.name], tensor):
+                return True
+            later = (each for each in alignment.lookup.near(tensor, alignment.tolerance) if each.index > point.index)
+            if any(each not in alignment.paired and self._equals(each, tensor, 10) for each in later):
+                return True
+            products += op_of(value.producer()).has(Trait.PRODUCT)  # type: ignore[arg-type]
+            if products > _MOST_PRODUCTS:
+                break
+        return False
+
+    # Narrowing it
+
+    def _narrowed(self, found: Break) -> Break:
+        """A break further in, if mending that one mends this one too, or if it is plainly a break of its own."""
+        for site, point in itertools.islice(self._inner_trials(found), _MOST_NARROWINGS):
+            results = dict(self._alignment.consequences(site, point, found.nodes))
+            if self._equals(found.point, results.get(found.site.value), 10):
+                return self._narrowed(self._break_at(site, point))
+        inner = [value for node in found.nodes for value in node.outputs if value is not found.site.value]
+        likely = next(self._likely_pairs(found.chain[:-1], inner), None)
+        return found if likely is None else self._narrowed(self._break_at(*likely))
+
+    def _inner_trials(self, found: Break) -> Iterator[tuple[Site, Point]]:
+        """A point of the chain may belong anywhere. A paired one belongs further on if the graph has nodes too many."""
+        alignment = self._alignment
+        if not found.chain:
+            return
+        readers: dict[ir.Value, list[ir.Node]] = {}
+        for node in found.nodes:
+            for value in filter(alignment.varies, alignment.reads[node]):
+                readers.setdefault(value, []).append(node)
+        sources = sorted(alignment.unpaired_behind([found.point])[1], key=lambda point: point.index)
+        for point in [*found.chain[:-1], *sources]:
+            for value in (value for value in readers if self._shape_of(value) == point.value.shape):
+                if value not in alignment.anchors:
+                    if point not in alignment.paired or self._comes_from(value, {point}):
+                        yield Site(value), point
+                elif point not in alignment.paired and not point.sources.isdisjoint(self._before(value, found)):
+                    groups = dict.fromkeys([tuple(readers[value]), *((each,) for each in readers[value])])
+                    yield from ((Site(value, group), point) for group in groups)
+
+    def _before(self, value: ir.Value, found: Break) -> set[Point]:
+        return {*self._alignment.anchors[value], *found.chain}
+
+    def _likely_pairs(self, points: list[Point], values: Iterable[ir.Value]) -> Iterator[tuple[Site, Point]]:
+        """Unpaired tensors that come from the same ones on both sides, and are alike or named alike."""
+        alignment, by_shape = self._alignment, dict[Any, list[ir.Value]]()
+        for value in self._free(values):
+            by_shape.setdefault(self._shape_of(value), []).append(value)
+        # A convolution that was folded with its normalisation has no tensor of its own.
+        folded = {s for point in alignment.captured.points if is_normalisation(point.owner.module) for s in point.sources}
+        for point in (each for each in points if each.varies and each not in folded):
+            if fitting := by_shape.get(tuple(point.value.shape)):
+                chain, sources = alignment.unpaired_behind([point])
+                gaps = {value: self._rough_gap(point, value) for value in fitting if self._comes_from(value, sources)}
+                named = [point, *(each for each in chain if each in folded and each in point.sources)]
+                likely = [value for value, gap in gaps.items() if gap < UNRELATED or self._is_named_for(value, named)]
+                if likely:
+                    yield Site(min(likely, key=gaps.__getitem__)), point
+
+    def _faded_break(self) -> Break | None:
+        """One that the outputs do not show on this sample: a residual sum or a choice of rows has hidden it."""
+        alignment = self._alignment
+        unpaired = [point for point in alignment.captured.points if point not in alignment.paired]
+        for site, point in self._likely_pairs(unpaired, filter(alignment.varies, self._behind)):
+            # A tensor that only resembles the point, as after a folded scale, cannot stand in for it.
+            after = alignment.consequences(site, point, alignment.graph)
+            anchored = [each for each in after if each[0] in alignment.anchors and each[0] not in alignment.forced]
+            holds = (self._equals(alignment.anchors[value][0], each, ROUNDING_RANGE / 10) for value, each in anchored)
+            if anchored and all(holds):
+                return self._narrowed(self._break_at(site, point))
+        return None
