@@ -179,8 +179,27 @@ class Divergence:
     # Set where the ONNX specification leaves this case open.
     undefined: str | None = None
     sample: str | None = None
+    # For the cause `export`, the name of the PyTorch module.
+    module: str | None = None
     # For the causes "tf32" and "low-precision": the format, where the runtime chose it and the graph did not.
     format: str | None = None
+
+
+@dataclass
+class WrongModule:
+    """A PyTorch module whose `nodes` in the file compute something else. The top module's name is ""."""
+
+    name: str
+    class_name: str
+    # As FILE:LINE.
+    line: str | None
+    nodes: list[str]
+    description: str
+    # The modules that share these nodes with it, such as a BatchNorm that was folded into a convolution.
+    folded_with: list[str] = field(default_factory=list)
+    # "training", "weights", "frozen" or "order", where it is one of the usual mistakes; and a sentence on that.
+    mistake: str | None = None
+    advice: str | None = None
 
 
 @dataclass
@@ -373,6 +392,7 @@ class Comparison:
     gates: list[GateResult] = field(default_factory=list)
     # Whether the gates let a flip or a drift pass.
     accepted: bool = False
+    wrong_modules: list[WrongModule] = field(default_factory=list)
 
     @property
     def is_fully_judged(self) -> bool:

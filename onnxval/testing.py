@@ -18,15 +18,18 @@ from onnxval.pipeline.api import compare
 from onnxval.pipeline.request import Tolerance
 from onnxval.report import Comparison, Report
 from onnxval.runtimes import Kernels
+from onnxval.source.runtime import Source
 from onnxval.sweeps.cases import Bench, select_cases
 from onnxval.sweeps.outputs import Policy, check_outputs
 from onnxval.sweeps.policies import CrossCheck, Levels
 from onnxval.sweeps.sweep import open_bench, provider_labels
 from onnxval.sweeps.wording import describe_comparison
+from onnxval.views.exports import module_rows
+from onnxval.views.rows import FEW
 from onnxval.views.text import plain
 from onnxval_models.operators import OPERATORS, Case
 
-__all__ = ["Case", "UnsupportedCase", "assert_agree", "cases"]
+__all__ = ["Case", "UnsupportedCase", "assert_agree", "assert_exported", "cases"]
 
 Providers = str | Sequence[str] | None
 _SAMPLING = {"iterations", "seed", "input_shapes", "val_range", "preprocess"}
@@ -90,6 +93,19 @@ def assert_agree(
         raise AssertionError("\n".join(map(plain, problems)))
 
 
+def assert_exported(
+    model: ModelSource | Model, source: Source, inputs: Inputs = None, providers: Providers = "cpu", **options: Any
+) -> None:
+    """Raise AssertionError unless the file computes what the PyTorch module `source` does.
+
+    The other options are those of `onnxval.compare`.
+    """
+    __tracebackhide__ = True
+    report = compare(model, providers, inputs, source=source, **options)
+    if problems := [line for each in report.comparisons for line in _comparison_problems(each, report)]:
+        raise AssertionError("\n".join(map(plain, problems)))
+
+
 def _policy(
     atol: Tolerance, rtol: Tolerance, levels: int | None, mean_levels: float | None, cross_check: Any
 ) -> Policy | None:
@@ -111,6 +127,9 @@ def _comparison_problems(comparison: Comparison, report: Report) -> list[str]:
     headline = f"{comparison.reference} vs {comparison.candidate}: {comparison.verdict}, {comparison.summary}"
     details = {describe_comparison(comparison, report.exact): None} | dict.fromkeys(comparison.not_inspected)
     details |= dict.fromkeys(f"{gate.name} fails: {gate.description}" for gate in comparison.gates if not gate.holds)
+    if comparison.first_divergent is not None and comparison.first_divergent.module is not None:
+        del details[describe_comparison(comparison, report.exact)]
+    details = dict.fromkeys(text for _, text in module_rows(comparison, FEW)) | details
     details |= dict.fromkeys(comparison.samples.unreadable.values())
     return [headline, *(f"  {detail}" for detail in details if detail and detail != comparison.summary)]
 

@@ -1,4 +1,4 @@
-"""Real PyTorch modules for `--source`, and their exports. Needs torchvision, transformers and scikit-image.
+"""Real PyTorch modules for `--source`, and their exports. Needs torchvision, timm, transformers and scikit-image.
 
 python scripts/source_models.py FOLDER [NAME ...]
 onnxval compare FOLDER/detr.dynamo.onnx --source scripts/source_models.py:detr --inputs FOLDER/detr.npy
@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
-from fetch_models import coffee, detr_module
+from real_models.vision import coffee
 from torch import nn
 
 EXPORTERS = ("torchscript", "dynamo")
@@ -33,7 +33,9 @@ def vit():
 
 
 def detr():
-    return detr_module().eval()
+    from transformers import DetrForObjectDetection
+
+    return DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
 
 
 def faster_rcnn():
@@ -57,9 +59,9 @@ OUTPUTS = {"vit": ["last_hidden_state", "pooler_output"], "detr": ["logits", "pr
 
 def photo(name):
     if name == "faster_rcnn":
-        pixels = coffee(320)[0]
+        pixels = coffee(320)["pixel_values"][0]
         return (pixels - pixels.min()) / np.ptp(pixels)
-    return coffee({"resnet50": 224, "vit": 112, "detr": 256}[name])
+    return coffee({"resnet50": 224, "vit": 112, "detr": 256}[name])["pixel_values"]
 
 
 class Picked(nn.Module):

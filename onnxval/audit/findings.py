@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnxval.report import Failure, HeatMap, OwnError
+from onnxval.report import Failure, HeatMap, OwnError, WrongModule
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ class Wrong:
     heat_map: HeatMap | None = None
     # The operator's known departure, or what a runtime's workaround with which the region is right says of the fault.
     diagnosis: str | None = None
+    # For the cause `export`.
+    module: WrongModule | None = None
     # On a side that declares no precision: the error under the finest format whose allowance it meets.
     fitting: OwnError | None = None
 

@@ -13,6 +13,7 @@ from onnxval.cli import options
 @click.argument("model")
 @options.providers_option
 @click.option("--against", metavar="OTHER.onnx", help="Make this twin (fp16, int8, re-exported) the candidate.")
+@click.option("--source", metavar="FILE.py:FUNCTION", help="Make the PyTorch module that this returns the reference.")
 @options.input_options
 @options.result_options
 @click.option("--exact", is_flag=True, help="Fail on any difference, even rounding.")

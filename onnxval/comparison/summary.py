@@ -179,6 +179,7 @@ def divergence_of(wrong: Wrong, provider: str) -> Divergence:
     region = wrong.region
     found = Divergence(region.main, region.op_type, list(region.nodes), provider, wrong.cause)
     found.confirmed, found.description, found.undefined = wrong.confirmed, wrong.description, wrong.undefined
+    found.module = wrong.module.name if wrong.module else None
     return found
 
 

@@ -42,10 +42,15 @@ def of_failure(failure: Failure) -> str:
 
 def of_faults(faults: list[Wrong]) -> str:
     """A fused region counts once: all that is known is that something in it is wrong."""
-    regions = {fault.region.nodes for fault in faults}
+    regions = {fault.region.nodes for fault in faults if not fault.module}
     fused = sum(len(region) > 1 for region in regions)
-    counts = {"wrong node": len(regions) - fused, "wrong fused region": fused}
+    counts = {"wrongly exported module": sum(fault.module is not None for fault in faults)}
+    counts |= {"wrong node": len(regions) - fused, "wrong fused region": fused}
     return " and ".join(count(number, noun) for noun, number in counts.items() if number)
+
+
+def of_module(name: str) -> str:
+    return f"the module {name}" if name else "the top module"
 
 
 def of_tally(tally: Tally) -> str:

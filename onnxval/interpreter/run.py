@@ -70,6 +70,10 @@ class Interpreter:
         results = self._finish(graph, self._feed(inputs), "")
         return {value.name or "": to_numpy(result) for value, result in zip(graph.outputs, results, strict=True)}
 
+    def evaluate(self, node: ir.Node, scope: Mapping[ir.Value, Any]) -> list[Any]:
+        """One top-level node's outputs. `scope` has all that it reads, apart from weights."""
+        return self._run_node(node, dict(scope), "")[1]
+
     def _feed(self, inputs: Mapping[str, Value]) -> Scope:
         for spec in self.model.inputs:
             if spec.name not in inputs:

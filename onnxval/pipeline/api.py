@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from onnxval.load.model import Model, ModelSource
     from onnxval.load.recipe import Recipe
     from onnxval.load.samples import Inputs
+    from onnxval.source.runtime import Source
 
 
 def compare(
@@ -24,6 +25,7 @@ def compare(
     inputs: Inputs = None,
     *,
     against: ModelSource | Model | None = None,
+    source: Source | None = None,
     kernels: Kernels = None,
     detections: str | None = None,
     score_threshold: float | None = None,

@@ -29,13 +29,14 @@ from onnxval.pipeline.files_read import code_files, runtime_files
 from onnxval.pipeline.request import FORMATS
 from onnxval.pipeline.running import OpenSides
 from onnxval.report import Change, Detection, Divergence, Failure, Flip
+from onnxval.source.runtime import SourceRuntime
 from onnxval.workers.runner import Runner
 
 # These do not change the report, or are compared by what they name.
 _NOT_OPTIONS = {
     *FORMATS,
     *("picture", "progress", "checkpoint", "cluster", "memory", "timeout", "providers", "custom_op_libraries"),
-    *("model", "against", "inputs", "labels", "kernels", "data_loader_script"),
+    *("model", "against", "source", "inputs", "labels", "kernels", "data_loader_script"),
 }
 # The only classes that a checkpoint can name, so that nothing like unpickling takes place.
 _RECORDS = {
@@ -129,6 +130,8 @@ def _describe_run(sides: OpenSides, data: DataSet) -> dict[str, str]:
         "onnxval's version": _digest_of(sorted(Path(__file__).parents[1].rglob("*.py"))),
         "the model": model_hash(models.original),
         "the twin": None if models.twin is models.original else model_hash(models.twin),
+        "the module": [each.export.module.digest() for each in runtimes if isinstance(each, SourceRuntime)],
+        "the file of --source": _digest_of(code_files(request.source_file)),
         "the inputs": _digest_of(data.source.files),
         "the labels": _digest_of(data.labels.files if data.labels else ()),
         "the providers": [runner.label for runner in sides.runners],

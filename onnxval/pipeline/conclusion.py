@@ -105,6 +105,7 @@ def _explain_fault(comparison: Comparison, shown: Examination, explain: bool) ->
     trial, (role, first) = shown.case.trial, _wrongs(shown)[0]
     run = trial.runs[role]
     comparison.first_divergent = found = divergence_of(first, run.side.label)
+    comparison.wrong_modules = [each.module for _, each in _wrongs(shown) if each.module]
     comparison.notes += filter(None, [first.undefined, first.diagnosis, describe_fitting(first)])
     if not explain or not run.runtime.can_rerun:
         return None

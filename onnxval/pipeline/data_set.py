@@ -45,6 +45,7 @@ def files_read(request: Request, models: Models, runners: list[Runner], data: Da
     yield from data.source.files
     yield from data.labels.files if data.labels else ()
     yield from code_files(request.data_loader_script)
+    yield from code_files(request.source_file)
     yield from code_files(request.detections) if request.runs_user_code else ()
     for runner in runners:
         yield from runtime_files(runner.provider.runtime)

@@ -16,6 +16,7 @@ from onnxval.load.folders import require_path
 from onnxval.load.tolerances import parse_tolerances
 from onnxval.runtimes import Kernels, Provider, Runtime, parse_providers
 from onnxval.runtimes.registry import DEFAULT_PROVIDERS
+from onnxval.source.runtime import Source, SourceRuntime
 
 if TYPE_CHECKING:
     from onnxval.load.model import Model, ModelSource
@@ -37,6 +38,7 @@ class Request:
     providers: str | Sequence[str | Runtime] | None
     inputs: Inputs
     against: ModelSource | Model | None
+    source: Source | None
     kernels: Kernels
     detections: str | None
     score_threshold: float | None
@@ -75,6 +77,8 @@ class Request:
     first_only: bool = False
 
     def __post_init__(self) -> None:
+        if self.source is not None and (self.cluster is not None or self.first_only):
+            raise InputError("--source runs a module in this process, so neither --cluster nor reduce can take it")
         if self.repeat < 1:
             raise InputError("--repeat must be at least 1")
         if self.inspect not in (None, "all") and not (isinstance(self.inspect, Integral) and self.inspect >= 0):
@@ -101,13 +105,19 @@ class Request:
         return self.picture or self.html is not None
 
     @property
+    def source_file(self) -> File:
+        return self.source if isinstance(self.source, str | os.PathLike) else None
+
+    @property
     def runs_user_code(self) -> bool:
-        return self.data_loader_script is not None or ".py" in (self.detections or "")
+        return self.source_file is not None or self.data_loader_script is not None or ".py" in (self.detections or "")
 
     def runtimes(self) -> list[Runtime]:
         """The reference, then the candidates."""
         named = DEFAULT_PROVIDERS if self.providers is None else self.providers
         runtimes = parse_providers(named, self.kernels, self.custom_op_libraries)
+        if self.source is not None:
+            return [SourceRuntime(self.source, self.custom_op_libraries), *runtimes]
         first = runtimes[0]
         if len(runtimes) == 1 and self.against is None and (self.repeat == 1 or not first.can_rerun):
             raise InputError(f"{first} has nothing to be compared with: name a second provider, or use --against")

@@ -15,6 +15,7 @@ from onnxval.load.names import match_names
 from onnxval.pipeline.request import Request
 from onnxval.runtimes import Arrays, Run
 from onnxval.runtimes.registry import KERNEL_PROVIDER, OPTIONAL_PROVIDERS
+from onnxval.source.runtime import SourceRuntime
 from onnxval.workers.runner import Runner
 
 
@@ -78,6 +79,9 @@ def start_sides(
                 run.session.tap(run.inputs, budget)
         return run
 
+    if isinstance(source := runners[0].provider.runtime, SourceRuntime):
+        runners[0].wait()
+        runners[0].info = source.open(models.original)
     return {
         each: each.submit(start, each, models.twin if index else models.original) for index, each in enumerate(runners)
     }

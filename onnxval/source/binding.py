@@ -6,7 +6,7 @@ import inspect
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,9 +80,13 @@ def _conventions(parameters: list[inspect.Parameter], names: list[str]) -> Itera
 
     gathered = [giving(named | {free[0].name: each}) for each in (rest, {n: n for n in rest})] if free and rest else []
     annotation = str(free[0].annotation).lower() if free else ""
-    yield from gathered[:1] if re.match(r"(typing\.|collections\.abc\.|<class ')?(list|sequence|tuple)", annotation) else ()
+    yield from (
+        gathered[:1] if re.match(r"(typing\.|collections\.abc\.|<class ')?(list|sequence|tuple)", annotation) else ()
+    )
     required = {each.name for each in free if each.default is each.empty}
-    choices = (each for each in itertools.combinations([each.name for each in free], len(rest)) if required <= set(each))
+    choices = (
+        each for each in itertools.combinations([each.name for each in free], len(rest)) if required <= set(each)
+    )
     in_order = (giving(named | dict(zip(chosen, rest, strict=True))) for chosen in choices)
     yield from itertools.islice(in_order, 1)
     yield Convention(tuple(names), {})
@@ -119,9 +123,9 @@ def match_outputs(
             f"the file has {count(len(specs), 'output')}, but the module returns {count(len(results), 'tensor')}: "
             f"{_advice(specs)}"
         )
-    found = {}
+    found: dict[str, Place] = {}
     for spec in specs:
-        namesakes = [place for place in results if place and spec.name in (place[-1], ".".join(map(str, place)))]
+        namesakes = [place for place in results if spec.name in _names_of(place)]
         found |= {spec.name: namesakes[0]} if len(namesakes) == 1 else {}
     left, free = [each for each in specs if each.name not in found], [p for p in results if p not in found.values()]
     is_ordered = len(free) == 1 or all(isinstance(key, int) for place in free for key in place)
@@ -132,7 +136,9 @@ def match_outputs(
     out_of_order = np.abs(np.subtract.outer(np.arange(len(left)), np.arange(len(free))))
     rows, columns = linear_sum_assignment(costs + 1e-9 * out_of_order)
     for row, column in zip(rows, columns, strict=True):
-        rivals = [free[at] for at in np.flatnonzero(costs[row] == costs[row, column]) if at == column or at not in columns]
+        rivals = [
+            free[at] for at in np.flatnonzero(costs[row] == costs[row, column]) if at == column or at not in columns
+        ]
         if costs[row, column] >= UNRELATED and len(rivals) > 1:
             raise InputError(
                 f"the file's output {left[row].name!r} equals none of the module's results, and could be "
@@ -140,6 +146,23 @@ def match_outputs(
             )
         found[left[row].name] = free[column]
     return found
+
+
+def notes_on_outputs(outputs: Mapping[str, Place], results: Sequence[Place]) -> tuple[str, ...]:
+    """On results that the file lacks, and on outputs whose order and names would both mislead a reader."""
+    notes = []
+    if left_out := [describe_place(place) for place in results if place not in outputs.values()]:
+        notes.append(f"not in the file, and so not compared: the module's {some(left_out)}")
+    unnamed = {name: place for name, place in outputs.items() if name not in _names_of(place)}
+    if list(unnamed.values()) != sorted(unnamed.values(), key=results.index):
+        pairs = [f"{name} is {describe_place(place)}" for name, place in unnamed.items()]
+        notes.append(f"the file's outputs are in another order than the module's: {some(pairs)}")
+    return tuple(notes)
+
+
+def _names_of(place: Place) -> list[str]:
+    """A position is no name, although TorchScript numbers the outputs that were given none."""
+    return [str(place[-1]), ".".join(map(str, place))] if place and isinstance(place[-1], str) else []
 
 
 def _cost(spec: TensorSpec, value: Any, result: torch.Tensor) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from onnxval.ops import is_random
 from onnxval.report import WrongModule
@@ -60,6 +61,9 @@ class Blame:
             return _around(calls)
         point, calls = found.point, self._alignment.captured.calls
         idle = [call for call in calls if point in call.inputs and point in call.results]
+        # Dropout is idle in any export, and so no suspect unless the nodes are random.
+        if not any(map(is_random, found.nodes)):
+            idle = [call for call in idle if not isinstance(call.module, _DropoutNd)]
         readers = [call for call in calls if point in call.inputs]
         return idle[-1] if idle else readers[-1] if point.is_input else point.owner
 
@@ -87,7 +91,9 @@ class Blame:
         outputs = self._alignment.captured.outputs
         points = self._alignment.anchors.get(found.site.value, ()) if found.output else ()
         if other := next((name for name, point in outputs.items() if point in points), None):
-            text = f"the outputs are in another order: the file's {found.output} holds what the module gives for {other}"
+            text = (
+                f"the outputs are in another order: the file's {found.output} holds what the module gives for {other}"
+            )
             return self._calls[""], "order", text
         return None
 
@@ -131,11 +137,15 @@ class Blame:
             return call, "frozen", f"likely frozen by tracing: {where} turns a tensor into a Python value or a branch"
         if not is_comparable(found.actual) or found.actual.shape != found.point.value.shape:
             return call, "frozen", "likely a shape frozen by tracing: look for a size that became a Python number"
+        if not found.chain and found.nodes and all(self._scopes.of(node) is None for node in found.nodes):
+            return call, None, "the file has these nodes too many; they may also belong to the code that comes next"
         return call, None, None
 
     def _weights(self, found: Break) -> StoredWeights:
         alignment = self._alignment
-        read: Iterable[ir.Value] = [value for node in found.nodes for value in alignment.reads[node]] or [found.site.value]
+        read: Iterable[ir.Value] = [value for node in found.nodes for value in alignment.reads[node]] or [
+            found.site.value
+        ]
         constants = {value.name or "": alignment.tensor(value) for value in read if not alignment.varies(value)}
         return StoredWeights(constants, alignment.tolerance)
 

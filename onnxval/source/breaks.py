@@ -207,7 +207,9 @@ class BreakSearch:
         for value in self._free(values):
             by_shape.setdefault(self._shape_of(value), []).append(value)
         # A convolution that was folded with its normalisation has no tensor of its own.
-        folded = {s for point in alignment.captured.points if is_normalisation(point.owner.module) for s in point.sources}
+        folded = {
+            s for point in alignment.captured.points if is_normalisation(point.owner.module) for s in point.sources
+        }
         for point in (each for each in points if each.varies and each not in folded):
             if fitting := by_shape.get(tuple(point.value.shape)):
                 chain, sources = alignment.unpaired_behind([point])

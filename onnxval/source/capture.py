@@ -66,7 +66,9 @@ class Capture:
     is_random: bool
 
 
-def capture(module: UserModule, positional: list[Any], keywords: dict[str, Any], outputs: Mapping[str, Place]) -> Capture:
+def capture(
+    module: UserModule, positional: list[Any], keywords: dict[str, Any], outputs: Mapping[str, Place]
+) -> Capture:
     recorder, before = _Recorder(module), module.random_state()
     with ExitStack() as hooks:
         for name, each in module.modules.items():

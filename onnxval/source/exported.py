@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
-from onnxval.comparison.wording import some
 from onnxval.errors import InputError, ProviderError
 from onnxval.interpreter.run import Interpreter
 from onnxval.load.model import Model, Value
 from onnxval.numerics.convert import TORCH_TYPES, to_numpy, to_torch
 from onnxval.numerics.difference import measure
 from onnxval.runtimes import Arrays
-from onnxval.source.binding import Convention, conventions, match_outputs
+from onnxval.source.binding import Convention, conventions, match_outputs, notes_on_outputs
 from onnxval.source.capture import Capture, capture
 from onnxval.source.structure import Place, describe_place, tensors_in
 from onnxval.source.user_module import UserModule
@@ -117,11 +116,10 @@ class Export:
             except InputError as error:
                 mismatches.append(error)
                 continue
-            left_out = [describe_place(place) for place in results if place not in outputs.values()]
-            notes = [f"not in the file, and so not compared: the module's {some(left_out)}"] * bool(left_out)
+            binding = Binding(convention, outputs, notes_on_outputs(outputs, list(results)))
             if _gap({name: results[place].cpu() for name, place in outputs.items()}, graph_outputs()) <= _AGREES:
-                return Binding(convention, outputs, tuple(notes))
-            working.append(Binding(convention, outputs, tuple(notes)))
+                return binding
+            working.append(binding)
         if working:
             first = working[0]
             guess = f"the module was called as {first.convention}; if the export was not, wrap it in a module that is"

@@ -13,10 +13,10 @@ from onnxval.audit.own_error import region_of
 from onnxval.comparison.wording import count, of_module
 from onnxval.interpreter.run import FALLBACK, Interpreter
 from onnxval.load.lineage import upstream
+from onnxval.load.model import subgraphs
 from onnxval.numerics.convert import TORCH_TYPES
 from onnxval.numerics.difference import heat_map, is_float
 from onnxval.ops import Trait, is_random, op_of
-from onnxval.load.model import subgraphs
 from onnxval.report import Difference, OwnError, WrongModule
 from onnxval.runtimes import Arrays
 from onnxval.source.alignment import Alignment

@@ -44,7 +44,8 @@ class Lookup:
                 self._points[tuple(point.value.shape)].append(point)
         self._places: dict[int, torch.Tensor] = {}
         self._sketches = {
-            shape: torch.stack([self._sketch(point.value) for point in points]) for shape, points in self._points.items()
+            shape: torch.stack([self._sketch(point.value) for point in points])
+            for shape, points in self._points.items()
         }
 
     def has_shape(self, shape: Iterable[int]) -> bool:

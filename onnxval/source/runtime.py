@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from onnxval.runtimes import Runtime, Session
@@ -21,8 +22,8 @@ class SourceRuntime(Runtime):
 
     export: Export
 
-    def __init__(self, source: Source):
-        super().__init__("pytorch", {})
+    def __init__(self, source: Source, libraries: Sequence[str] = ()):
+        super().__init__("pytorch", {}, libraries=libraries)
         self._source = source
 
     @property

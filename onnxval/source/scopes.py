@@ -18,7 +18,9 @@ class Scopes:
         known = set(modules)
         paths = {node: path for node in graph if (path := _path_of(node)) is not None}
         distinct = set(paths.values())
-        depth = max(range(3), key=lambda depth: sum(_resolve(path[depth:], known) not in (None, "") for path in distinct))
+        depth = max(
+            range(3), key=lambda depth: sum(_resolve(path[depth:], known) not in (None, "") for path in distinct)
+        )
         resolved = {path: _resolve(path[depth:], known) for path in distinct}
         # Names that fit few of the modules are another model's.
         are_trusted = 2 * sum(name is not None for name in resolved.values()) > len(resolved)

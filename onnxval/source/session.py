@@ -60,10 +60,11 @@ class ModuleSession(SelfAuditing):
             findings = [self._with_mistake(each, judgement, inputs) for each in self._explained(judgement, inputs)]
         has_tf32 = any(difference(to_torch(exact[name]), to_torch(outputs[name])).differing for name in outputs)
         cleared = judgement.cleared(self._label, _products(export.model, switches) if has_tf32 else ())
-        if not _reproduces(judgement, exact):
+        if not (is_reproduced := _reproduces(judgement, exact)):
             cleared = [Unknown(each.region, NOT_REPRODUCED, failed=True) for each in cleared]
         self._latest = None if switches else (inputs, judgement.alignment.exposed())
         notes = (*[_TF32] * has_tf32, *self._notes(judgement, inputs))
+        notes += (_describe_pairs(judgement),) if is_reproduced and not judgement.findings else ()
         return Audit(ran_on, notes=notes).with_findings([*findings, *cleared])
 
     def _explained(self, judgement: Judgement, inputs: Arrays) -> list[Wrong | Unknown]:
@@ -74,7 +75,9 @@ class ModuleSession(SelfAuditing):
         stay = {name for each in again.findings for name in each.region.nodes}
         advice = "the module is in training mode; after .eval() it matches the file (checked)"
         return [
-            _mistaken(each, "training", advice) if isinstance(each, Wrong) and stay.isdisjoint(each.region.nodes) else each
+            _mistaken(each, "training", advice)
+            if isinstance(each, Wrong) and stay.isdisjoint(each.region.nodes)
+            else each
             for each in judgement.findings
         ]
 
@@ -84,24 +87,21 @@ class ModuleSession(SelfAuditing):
             return found
         export, here = self._export, describe_shapes(inputs)
         others = [(size, each) for size, each in export.sizes.items() if size != here]
-        right = next((size for size, each in others if export.agrees_on(each, 10 * judgement.alignment.tolerance)), None)
+        right = next(
+            (size for size, each in others if export.agrees_on(each, 10 * judgement.alignment.tolerance)), None
+        )
         if right is None:
             return found
         text = f"a shape or a branch was frozen by tracing: the file matches the module for {right}, but not for {here}"
         return _mistaken(found, "frozen", text)
 
     def _notes(self, judgement: Judgement, inputs: Arrays) -> list[str]:
-        export, alignment = self._export, judgement.alignment
+        export = self._export
         notes = list(export.binding(inputs).notes)
         if export.module.in_training and not any(each.module for each in judgement.wrong):
             notes.append("the module is in training mode: call .eval() on it, and before exporting it too")
         is_dynamic = any(not isinstance(size, int) for spec in export.model.inputs for size in spec.shape or [None])
         notes += [_ONE_SIZE] * (is_dynamic and len(export.sizes) == 1 and not judgement.wrong)
-        if not judgement.findings:
-            calls = [call for call in alignment.captured.calls if call.results]
-            paired = sum(not alignment.paired.isdisjoint(call.results) for call in calls)
-            rest = "; the others were folded into those, or are unused" * (paired < len(calls))
-            notes.append(f"the export is right: {paired:,} of {len(calls):,} module calls equal a tensor of the file{rest}")
         return notes
 
     def close(self) -> None:
@@ -120,13 +120,22 @@ class SubgraphSession(Session):
 
     def tap(self, inputs: Arrays, budget: int) -> Tap:
         steps = self._interpreter.steps(inputs)
-        tensors = {value.name or "": each for node, made in steps for value, each in zip(node.outputs, made, strict=True)}
+        tensors = {
+            value.name or "": each for node, made in steps for value, each in zip(node.outputs, made, strict=True)
+        }
         return _tap_of(self._interpreter.model, tensors)
 
 
 def _tap_of(model: Model, tensors: Mapping[str, Any]) -> Tap:
     names = [value.name for node in model.graph for value in node.outputs if value.name and value.name in tensors]
     return Tap(frozenset(names), ((name, to_numpy(tensors[name])) for name in names))
+
+
+def _describe_pairs(judgement: Judgement) -> str:
+    calls = [call for call in judgement.alignment.captured.calls if call.results]
+    paired = sum(not judgement.alignment.paired.isdisjoint(call.results) for call in calls)
+    rest = "; the others were judged by what follows from them" * (paired < len(calls))
+    return f"the export is right: {paired:,} of {len(calls):,} module calls gave a tensor that the file has{rest}"
 
 
 def _mistaken(found: Wrong, mistake: str, advice: str) -> Wrong:
@@ -137,7 +146,9 @@ def _mistaken(found: Wrong, mistake: str, advice: str) -> Wrong:
 def _reproduces(judgement: Judgement, outputs: Arrays) -> bool:
     """Hooks keep PyTorch from some of its fused kernels, so the bits need not be the same."""
     alignment = judgement.alignment
-    gaps = (difference(to_torch(outputs[name]), point.value.cpu()) for name, point in alignment.captured.outputs.items())
+    gaps = (
+        difference(to_torch(outputs[name]), point.value.cpu()) for name, point in alignment.captured.outputs.items()
+    )
     return all(gap.size <= ROUNDING_RANGE * alignment.tolerance for gap in gaps)
 
 

@@ -95,7 +95,9 @@ class UserModule:
             yield self.root.eval() if in_eval_mode else self.root
 
     def random_state(self) -> torch.Tensor:
-        return torch.cat([torch.get_rng_state(), *[torch.cuda.get_rng_state(self.device) for _ in range(self._is_on_gpu)]])
+        return torch.cat(
+            [torch.get_rng_state(), *[torch.cuda.get_rng_state(self.device) for _ in range(self._is_on_gpu)]]
+        )
 
 
 def _switch(name: str) -> Any:

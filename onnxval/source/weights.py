@@ -14,7 +14,7 @@ Weights = Mapping[str, torch.Tensor]
 
 def is_normalisation(module: nn.Module) -> bool:
     """BatchNorm and the frozen kinds, which exporters fold into the convolution before them."""
-    return isinstance(getattr(module, "running_var", None), torch.Tensor)
+    return "running_var" in dict(_own_weights(module))
 
 
 class StoredWeights:
@@ -29,7 +29,12 @@ class StoredWeights:
         for at, (name, module) in enumerate(modules):
             following = modules[at + 1] if at + 1 < len(modules) else None
             weight = getattr(module, "weight", None)
-            if following and is_normalisation(following[1]) and isinstance(weight, torch.Tensor) and not self._has(weight):
+            if (
+                following
+                and is_normalisation(following[1])
+                and isinstance(weight, torch.Tensor)
+                and not self._has(weight)
+            ):
                 return self._changed_in_pair(name, module, *following)
             if is_normalisation(module) and all(map(self._has, _affine(module))):
                 continue
@@ -94,5 +99,5 @@ def _own_weights(module: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
 def _affine(norm: nn.Module) -> tuple[torch.Tensor, torch.Tensor]:
     """What it multiplies by and adds in eval mode."""
     state = {name: tensor.detach() for name, tensor in _own_weights(norm)}
-    scale = state.get("weight", 1.0) * (norm.running_var + getattr(norm, "eps", 1e-5)).rsqrt()  # type: ignore[operator]
+    scale = state.get("weight", 1.0) * (state["running_var"] + getattr(norm, "eps", 1e-5)).rsqrt()
     return scale, state.get("bias", 0.0) - state.get("running_mean", 0.0) * scale

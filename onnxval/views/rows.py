@@ -10,7 +10,7 @@ from pathlib import PurePath
 from onnxval.arithmetic import FORMATS
 from onnxval.comparison.wording import count
 from onnxval.report import Change, Comparison, Divergence, NodeReport, Report
-from onnxval.views import data_set
+from onnxval.views import data_set, exports
 from onnxval.views.text import describe_coverage
 
 _STATUS_ORDER = ("identical", "rounding", "precision", "inherited", "flip", "fault", "unjudged")
@@ -74,7 +74,9 @@ def comparison_rows(report: Report, comparison: Comparison, limit: int | None) -
 def _comparison_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
     divergent, samples, is_set = comparison.first_divergent, comparison.samples, comparison.samples.total > 1
     if comparison.verdict == "fault" and divergent is not None:
-        yield from _fault_rows(comparison, divergent, limit)
+        yield from _fault_rows(comparison, divergent, limit) if divergent.module is None else ()
+        yield from exports.module_rows(comparison, limit)
+        yield from _other_faults(comparison, divergent, limit)
     yield from _some([("unreadable", reason) for reason in samples.unreadable.values()], limit, "files")
     yield from (("gate", data_set.describe_gate(gate)) for gate in comparison.gates)
     changes = comparison.detections.changes if comparison.detections else []
@@ -155,8 +157,16 @@ def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None
         "optimizer": f"ORT's optimizer: {' + '.join(divergent.optimizers) or 'no single set of passes was found'}",
     }
     yield "why", causes.get(divergent.cause, divergent.cause) + _doubt(divergent)
-    if others := [name for name in comparison.faults if name not in divergent.region]:
-        yield "also wrong", _names(_by_region(others, comparison.nodes, limit and 4), limit and 6)
+
+
+def _other_faults(comparison: Comparison, divergent: Divergence, limit: int | None) -> Iterator[Row]:
+    if comparison.wrong_modules:
+        own = (node.name for node in comparison.nodes if node.own is not None and node.own.outside)
+        others, where = [name for name in own if name in comparison.faults], f", on {comparison.candidate}"
+    else:
+        others, where = comparison.faults, ""
+    if others := [name for name in others if name not in divergent.region or divergent.module is not None]:
+        yield "also wrong", _names(_by_region(others, comparison.nodes, limit and 4), limit and 6) + where
 
 
 def _by_region(names: list[str], nodes: list[NodeReport], limit: int | None) -> list[str]:

@@ -10,11 +10,18 @@ from onnxval.environment import start_gpu_meanwhile
 from onnxval.errors import ProviderError
 from onnxval.numerics.device import judging_device
 from onnxval.report import Failure
-from onnxval.runtimes import Run
+from onnxval.runtimes import Arrays, Run, Session
 from onnxval.workers.remote import RemoteSession
 
 # Two audits in one process would only contend for Python's lock, and hold twice the memory.
 _ONE_AT_A_TIME = threading.Lock()
+
+
+class SelfAuditing(Session):
+    """A side that does not run the graph's nodes, and so knows best how it is held against them."""
+
+    def audit(self, inputs: Arrays, outputs: Arrays | None, scope: Scope) -> Audit:
+        raise NotImplementedError
 
 
 def audit_run(run: Run, scope: Scope) -> Audit:
@@ -27,6 +34,8 @@ def audit_run(run: Run, scope: Scope) -> Audit:
         if isinstance(session, RemoteSession) and is_worthwhile and run.outputs is not None and not session.has_timeout:
             return session.audit(run.inputs, run.outputs, scope)
         with _ONE_AT_A_TIME:
+            if isinstance(session, SelfAuditing):
+                return session.audit(run.inputs, run.outputs, scope)
             return audit(run, scope)
     except ProviderError as error:
         ran_on = {node.name or "": run.runtime.name for node in run.model.graph}

@@ -29,6 +29,7 @@ CAUSES = {
     "kernel": "a wrong kernel",
     "optimizer": "a graph optimizer",
     "model": "the models differ",
+    "export": "the export",
     "nondeterminism": "run-to-run variation",
     "tf32": "TF32 arithmetic",
     "low-precision": "low-precision arithmetic",

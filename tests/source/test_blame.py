@@ -1,0 +1,167 @@
+"""A wrong export is put on its module, and nothing else is put on the export."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from exports import Function, around, blamed, chain, compared, exported, image, network
+from scripted import Scripted, gain
+
+
+@functools.cache
+def clean(names=True):
+    return exported(network(), names=names)
+
+
+def scaled(module, name, factor=1.001):
+    part = module.get_submodule(name)
+    part.forward = lambda x, forward=part.forward: forward(x) * factor
+    return module
+
+
+def redrawn(module, *names):
+    for name in names:
+        nn.init.normal_(module.get_submodule(name).weight)
+    return module
+
+
+def test_a_right_export_passes_with_every_node_judged():
+    report = compared(clean(), network(), strict=True)
+    assert (report.exit_code, report.comparisons[0].reference) == (0, "pytorch")
+    assert any("21 of 23 module calls" in note for note in report.comparisons[0].notes)
+
+
+@pytest.mark.parametrize(
+    "name", ["stem", "blocks.0.relu", "blocks.0.mix", "blocks.0.drop", "blocks.1", "attention.key", "attention", "head"]
+)
+def test_a_small_change_is_one_finding_on_its_module(name):
+    report = compared(clean(names=False), scaled(network(), name, 1.01 if "key" in name else 1.001))
+    found = report.to_dict()["comparisons"][0]["first_divergent"]
+    assert (blamed(report), found["module"], found["cause"], report.exit_code) == ([name], name, "export", 1)
+
+
+@pytest.mark.parametrize("name", ["blocks.0.mix", "attention.act", "head"])
+@pytest.mark.parametrize("names", [True, False])
+def test_nodes_that_only_the_file_has_are_put_on_their_module(name, names):
+    assert blamed(compared(exported(scaled(network(), name), names=names), network())) == [name]
+
+
+def test_a_change_between_submodules_is_put_on_their_parent():
+    module = network()
+    module.blocks[0].gain = 1.01
+    (found,) = compared(clean(), module).comparisons[0].wrong_modules
+    assert (found.name, found.class_name, found.line.rpartition(":")[0][-10:]) == ("blocks.0", "Block", "exports.py")
+
+
+@pytest.mark.parametrize(
+    "changed", [("stem", "head"), ("attention.query", "attention.key"), ("stem", "blocks.0.conv"), ("blocks.1.norm",)]
+)
+def test_each_module_with_other_weights_is_a_finding(changed):
+    found = compared(clean(), redrawn(network(), *changed)).comparisons[0].wrong_modules
+    assert [(each.name, each.mistake) for each in found] == [(name, "weights") for name in changed]
+
+
+def test_a_folded_pair_is_named_together():
+    (found,) = compared(clean(), scaled(network(), "blocks.0.norm")).comparisons[0].wrong_modules
+    assert (found.name, found.folded_with, found.mistake) == ("blocks.0.conv", ["blocks.0.norm"], None)
+
+
+def test_an_update_through_a_view_that_tracing_loses():
+    def shift(x):
+        y = x.clone()
+        y.view(-1).add_(1.0)
+        return y
+
+    module = around(Function(shift))
+    assert blamed(compared(exported(module), module)) == ["part"]
+
+
+def test_a_wrong_module_fails_although_the_results_hold():
+    module = around(Function(lambda x: x.argmax(2, keepdim=True).float()))
+    report = compared(exported(module), scaled(module, "relu", 1.01), max_changed=1)
+    assert (blamed(report), report.exit_code) == (["relu"], 1)
+    assert report.comparisons[0].outputs[0].size < 1e-6
+
+
+def test_a_fault_of_the_runtime_is_not_put_on_the_export():
+    report = compared(clean(), network(), provider=Scripted(changes={"/stem/Conv_output_0": gain(1.1)}))
+    found = report.comparisons[0].first_divergent
+    assert (blamed(report), found.cause, found.node, found.module) == ([], "kernel", "/stem/Conv", None)
+
+
+def test_a_twin_is_judged_against_the_file_and_the_file_against_the_module():
+    report = compared(clean(), network(), against=exported(redrawn(network(), "head")))
+    assert (blamed(report), report.comparisons[0].first_divergent.cause) == ([], "model")
+
+
+def test_training_mode_is_named_and_leaves_the_module_as_it_was():
+    module = network().train()
+    before, random = {name: each.clone() for name, each in module.state_dict().items()}, torch.get_rng_state()
+    found = compared(clean(), module).comparisons[0].wrong_modules
+    assert [each.name for each in found] == [f"blocks.{at}.{name}" for at in (0, 1) for name in ("norm", "drop")]
+    assert {each.mistake for each in found} == {"training"}
+    assert all(torch.equal(each, before[name]) for name, each in module.state_dict().items())
+    assert all(each.training and not each._forward_hooks and not each._forward_pre_hooks for each in module.modules())
+    assert torch.equal(random, torch.get_rng_state())
+
+
+def test_a_file_that_was_exported_in_training_mode():
+    model = exported(around(nn.Dropout()).train(), training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False)
+    (found,) = compared(model, around(nn.Dropout()), provider="cpu").comparisons[0].wrong_modules
+    assert (found.name, found.mistake) == ("part", "training")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / int(x.shape[2]),
+        lambda x: x[:, :, : int(x.shape[2]) - 1],
+        lambda x: x.reshape(1, 4, int(x.shape[2]) ** 2, 1),
+    ],
+    ids=["value", "shape", "failure"],
+)
+def test_a_frozen_size_shows_on_a_sample_of_another(function):
+    module = around(Function(function))
+    model = exported(module, input_names=["x"], dynamic_axes={"x": [2, 3]})
+    assert any("shows only on another" in note for note in compared(model, module).comparisons[0].notes)
+    (found,) = compared(model, module, image(8), image(10)).comparisons[0].wrong_modules
+    assert (found.name, found.mistake) == ("part", "frozen")
+    assert "[1, 3, 8, 8], but not for x [1, 3, 10, 10]" in found.advice
+
+
+class Choice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bright, self.dark = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        return self.bright(x) if x.mean() > 1 else self.dark(x)
+
+
+@pytest.mark.parametrize("names", [True, False])
+def test_a_frozen_branch_is_put_on_the_module_that_chooses(names):
+    module = around(Choice())
+    (found,) = compared(exported(module, names=names), module, image(), 100 * image()).comparisons[0].wrong_modules
+    assert (found.name, found.mistake) == ("part", "frozen")
+    assert "the file runs part.dark" in found.advice
+
+
+def test_outputs_in_another_order():
+    model = exported(chain(part=Function(lambda x: (x.sin(), x.cos()))))
+    (found,) = compared(model, chain(part=Function(lambda x: (x.cos(), x.sin())))).comparisons[0].wrong_modules
+    assert (found.name, found.mistake) == ("", "order")
+
+
+def test_a_tie_that_pytorch_breaks_otherwise_is_no_fault():
+    module = chain(part=Function(lambda x: x.relu().flatten().topk(150).indices))
+    report = compared(exported(module), module)
+    assert report.comparisons[0].outputs[0].differing
+    assert (blamed(report), report.exit_code) == ([], 1)
+    assert "a tie or a close call" in report.comparisons[0].not_inspected[0]
+
+
+def test_rounding_that_a_module_amplifies_is_no_fault():
+    model = exported(chain(part=Function(lambda x: (x * 0.3 + 700) - 700)))
+    assert compared(model, chain(part=Function(lambda x: x * 0.3))).exit_code == 0
