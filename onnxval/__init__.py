@@ -15,8 +15,20 @@ if TYPE_CHECKING:
     from onnxval.pipeline.api import compare
     from onnxval.pipeline.record import record
     from onnxval.reduction.api import reduce
+    from onnxval.repairs.api import repair
 
-__all__ = ["InputError", "OnnxvalError", "ProviderError", "Report", "compare", "kernel", "record", "reduce", "testing"]
+__all__ = [
+    "InputError",
+    "OnnxvalError",
+    "ProviderError",
+    "Report",
+    "compare",
+    "kernel",
+    "record",
+    "reduce",
+    "repair",
+    "testing",
+]
 
 quiet_onnxruntime()
 
@@ -26,6 +38,7 @@ _HOMES = {
     "kernel": "onnxval.interpreter.user_kernels",
     "record": "onnxval.pipeline.record",
     "reduce": "onnxval.reduction.api",
+    "repair": "onnxval.repairs.api",
 }
 
 

@@ -96,6 +96,8 @@ class NodeReport:
     note: str | None = None
     # False for a constant, shape arithmetic or an unused node, which coverage leaves out.
     counted: bool = True
+    # Where a float16 node was computed in float32: its output's largest magnitude, if float16 cannot hold that.
+    beyond_float16: float | None = None
 
 
 @dataclass
@@ -183,6 +185,12 @@ class Divergence:
     module: str | None = None
     # For the causes "tf32" and "low-precision": the format, where the runtime chose it and the graph did not.
     format: str | None = None
+    # In a float16 or int8 twin: the float32 model's tensor that is to blame, and whether it was "crushed" to zero,
+    # "clipped", "overflowed", went "subnormal" or was merely "rounded".
+    tensor: str | None = None
+    damage: str | None = None
+    # A known weakness of the runtime that explains the fault.
+    diagnosis: str | None = None
 
 
 @dataclass
@@ -393,6 +401,8 @@ class Comparison:
     # Whether the gates let a flip or a drift pass.
     accepted: bool = False
     wrong_modules: list[WrongModule] = field(default_factory=list)
+    # For a float16 or int8 twin that fails: the command that searches for the nodes to leave in float32.
+    repair: str | None = None
 
     @property
     def is_fully_judged(self) -> bool:

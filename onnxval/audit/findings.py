@@ -103,6 +103,8 @@ class Audit:
     notes: tuple[str, ...] = ()
     # Set if the tapped run did not end.
     failure: Failure | None = None
+    # The float16 nodes that were computed in float32, to a largest magnitude that float16 cannot hold.
+    unfit: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def wrong(self) -> list[Wrong]:

@@ -159,13 +159,13 @@ class Steps:
         self._run, self._device = run, started_device()
         self._weights = _weights_of(run.model, self._device, budget)
         session, inputs = run.session, run.inputs
-        self._tap = (
+        self.tap = (
             session.tap_on(self._device, inputs, budget) if wanted is None else session.tap_only(inputs, budget, wanted)
         )
         self._shapes_on_host = shapes_on_host
-        self._exposed = self._tap.names - hidden
+        self._exposed = self.tap.names - hidden
         self._early: dict[str, Value] = {}
-        self.notes, self.fused = self._tap.notes, self._tap.fused
+        self.notes, self.fused = self.tap.notes, self.tap.fused
         self.outputs: dict[str, Value] = {}
 
     def __iter__(self) -> Iterator[Step]:
@@ -183,9 +183,9 @@ class Steps:
                 live.pop(value, None)
             for position in plan.kept:
                 name = plan.names[position]
-                if position in observed and name not in self._tap.loose:
+                if position in observed and name not in self.tap.loose:
                     live[outputs[position]] = Slot(
-                        observed[position], widened=name in self._tap.widened, constant=constant
+                        observed[position], widened=name in self.tap.widened, constant=constant
                     )
                 else:
                     live[outputs[position]] = Slot(source=step, position=position, constant=constant)
@@ -199,7 +199,7 @@ class Steps:
 
     def _take(self, name: str, declared: ir.Value) -> Any:
         while name not in self._early:
-            arrived, value = next(self._tap.tensors, (None, None))
+            arrived, value = next(self.tap.tensors, (None, None))
             if arrived is None:
                 label = self._run.side.label
                 raise ProviderError(f"{label}: its tapped run ended without the tensor {name!r}", provider=label)

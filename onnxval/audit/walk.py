@@ -10,6 +10,7 @@ from typing import Any
 
 from onnxval.audit import bodies
 from onnxval.audit.findings import Audit, Finding, Region, Right, Scope, Unknown, Wrong, severity
+from onnxval.audit.float16 import SkippedRoundings
 from onnxval.audit.formats import with_formats_shown
 from onnxval.audit.graph_index import index_of
 from onnxval.audit.own_error import LARGEST_REGION, Judging, main_node, oracle_failure, region_of
@@ -24,7 +25,7 @@ from onnxval.numerics.screening import fetch
 from onnxval.ops import Trait, Unsupported, is_random, op_of
 from onnxval.report import Failure
 from onnxval.runtimes import Arrays, Run
-from onnxval.runtimes.session import USER_KERNEL
+from onnxval.runtimes.session import ORT_CPU, USER_KERNEL
 
 # A subgraph may be fused differently on its own. Two right runs lie within so many times their own errors.
 _BODY_SLACK = 16
@@ -54,6 +55,7 @@ class _Walk:
         self._seeks_non_finite = not _all_finite(map(to_torch, (run.outputs or {}).values()))
         self._first_non_finite: str | None = None
         self._failure: Failure | None = None
+        self._skipped = SkippedRoundings()
         self.tapped: Arrays = {}
 
     def audit(self) -> Audit:
@@ -67,11 +69,16 @@ class _Walk:
             if error.kind == "retap":
                 raise
             self._failure = Failure.of(error, self._run.side.label)
+        self._notes += self._skipped.notes(self._run.runtime)
         findings = with_formats_shown(self._findings.values(), self._is_users)
         found = Audit(self._ran_on, tuple(findings), notes=tuple(dict.fromkeys(self._notes)))
         reason = "the tapped run failed before it" if self._failure else found.unreached
         return dataclasses.replace(
-            found, unreached=reason, first_non_finite=self._first_non_finite, failure=self._failure
+            found,
+            unreached=reason,
+            first_non_finite=self._first_non_finite,
+            failure=self._failure,
+            unfit=self._skipped.unfit,
         )
 
     def _visit_all(self) -> None:
@@ -92,6 +99,8 @@ class _Walk:
                     remaining -= set(finding.region.nodes)
             elif step.observed and not op_of(step.node).has(Trait.CONSTANT):
                 remaining -= set(self._visit(step))
+                if self._place_of(step) == ORT_CPU:
+                    self._skipped.visit(step.region(LARGEST_REGION), steps.tap, self._prefix)
             if not self._prefix:
                 run.provider.on_step(step.index + 1, len(run.model.graph))
             if only is not None and not remaining:
@@ -183,6 +192,7 @@ class _Walk:
     def _absorb(self, inner: Audit, when: str) -> None:
         self._ran_on |= inner.ran_on
         self._notes += inner.notes
+        self._skipped.unfit |= inner.unfit
         self._first_non_finite = self._first_non_finite or inner.first_non_finite
         for finding in inner.findings:
             if isinstance(finding, Wrong):

@@ -15,7 +15,7 @@ from onnxval.errors import OnnxvalError
 from onnxval.views.text import plain
 
 # Each is the function of that name in the module of that name.
-_COMMANDS = ("compare", "reduce", "record", "ops", "preprocess", "providers", "build", "demo")
+_COMMANDS = ("compare", "repair", "reduce", "record", "ops", "preprocess", "providers", "build", "demo")
 _CANNOT_RUN, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
 

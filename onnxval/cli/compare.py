@@ -22,12 +22,7 @@ from onnxval.cli import options
 @click.option("--repeat", type=click.IntRange(1), default=1, help="Run each provider so often, to find variation.")
 @click.option("--explain/--no-explain", default=True, help="Run the experiments that confirm causes and cures.")
 @options.run_options
-@click.option("--max-changed", metavar="SHARE", help="Pass if at most this share of the samples changed: 0.02 or 2%.")
-@click.option("--box-iou", metavar="X", help="A box that overlaps the reference's by this IoU has not moved.")
-@click.option("--min-recall", metavar="X", help="Pass if this share of the reference's detections survives.")
-@click.option("--min-cosine", metavar="X", help="Gate embeddings by each row's cosine, instead of at 1% relative L2.")
-@click.option("--labels", metavar="PATH", help="COCO JSON or a folder of YOLO text files, for each side's mAP.")
-@click.option("--max-map-drop", metavar="X", help="Pass if mAP, from 0 to 1, drops by at most this much.")
+@options.gate_options
 @click.option("--checkpoint", metavar="FOLDER", help="Save each sample's findings there, and resume from them.")
 @click.option("--cluster", metavar="ADDRESS", help="Spread the samples over a Ray cluster: HOST:PORT, auto or local.")
 @click.option("--json", type=options.OUTPUT_FILE, help="Write the report as JSON.")

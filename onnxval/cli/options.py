@@ -101,6 +101,19 @@ result_options = _group(
     _several("--rtol", "[NAME:]VALUE", "As --atol, relative to the reference."),
 )
 
+gate_options = _group(
+    click.option(
+        "--max-changed", metavar="SHARE", help="Pass if at most this share of the samples changed: 0.02 or 2%."
+    ),
+    click.option("--box-iou", metavar="X", help="A box that overlaps the reference's by this IoU has not moved."),
+    click.option("--min-recall", metavar="X", help="Pass if this share of the reference's detections survives."),
+    click.option(
+        "--min-cosine", metavar="X", help="Gate embeddings by each row's cosine, instead of at 1% relative L2."
+    ),
+    click.option("--labels", metavar="PATH", help="COCO JSON or a folder of YOLO text files, for each side's mAP."),
+    click.option("--max-map-drop", metavar="X", help="Pass if mAP, from 0 to 1, drops by at most this much."),
+)
+
 
 def check_outputs(outputs: list[Path | None], inputs: Iterable[str | Path | None]) -> None:
     """Refuse, before any work, an output that is one of these files, or that cannot be written."""

@@ -129,6 +129,7 @@ class NodeTable:
         places = {role: self.audits[role].ran_on[each] for role, each in names.items()}
         row = NodeReport(name, self.index.nodes[name].node.op_type, places.get(CANDIDATE, ""), "identical")
         row.counted = not self.index.nodes[name].uncounted
+        row.beyond_float16 = next(filter(None, (self.audits[role].unfit.get(names[role]) for role in names)), None)
         row.reference_ran_on, row.accumulated = places.get(REFERENCE), self.trace.gaps.get(name)
         if CANDIDATE in findings and len(nodes := findings[CANDIDATE].region.nodes) > 1:
             row.region = list(nodes)
@@ -171,5 +172,7 @@ class NodeTable:
             for name, row in self.rows.items()
             if row.added_error and row.status != "flip" and (among is None or name in among)
             if op_of(self.index.nodes[name].node).control_flow is None
+            # Among a twin's narrowed nodes, a float32 one only magnifies their errors.
+            if not self.trace.narrowed or name in self.reduced or row.status == "fault"
         ]
         return [row.name for row in sorted(rows, key=lambda row: -row.added_error)[:most]]

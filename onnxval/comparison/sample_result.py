@@ -68,6 +68,19 @@ class SampleResult:
         return np.frombuffer(self.tables[role], ROW)
 
 
+def distance(results: Results) -> float:
+    """How far the results have moved, as one figure that grows smoothly: about 1 where all of them are lost."""
+    parts = [min(results.severity, 1.0) if math.isfinite(results.severity) else 1.0]
+    if results.outcome is not None:
+        report = results.outcome.report
+        gone = report.dropped + report.added + report.relabelled
+        parts.append(min(gone / max(gone + report.matched + report.moved, 1), 1.0))
+        if report.unit == "detection":
+            rows = np.frombuffer(_tables(results)[0], ROW)
+            parts += [float(np.nansum(each)) / max(len(rows), 1) for each in (1 - rows["iou"], rows["change"])]
+    return math.hypot(*parts)
+
+
 def _tables(results: Results) -> tuple[bytes, bytes]:
     assert results.outcome is not None
     report = results.outcome.report

@@ -10,7 +10,7 @@ from onnxval.audit.findings import Audit, Unknown, Wrong
 from onnxval.audit.graph_index import GraphIndex
 from onnxval.comparison.gate import Results
 from onnxval.comparison.sample_result import Explanation, SampleResult
-from onnxval.comparison.wording import count, some
+from onnxval.comparison.wording import count, of_unfit, some
 from onnxval.load.samples import Sample
 from onnxval.report import Coverage, Divergence, Failure, Flip
 
@@ -134,6 +134,9 @@ class Summary:
         found.judged = _only(
             sample, not found.failures and not found.doubts and found.coverage().judged >= bool(found.nodes)
         )
+        found.doubts |= {
+            of_unfit(each.unfit, label): sample for each, label in zip(audits, labels, strict=True) if each.unfit
+        }
         return found
 
     @property
@@ -180,6 +183,7 @@ def divergence_of(wrong: Wrong, provider: str) -> Divergence:
     found = Divergence(region.main, region.op_type, list(region.nodes), provider, wrong.cause)
     found.confirmed, found.description, found.undefined = wrong.confirmed, wrong.description, wrong.undefined
     found.module = wrong.module.name if wrong.module else None
+    found.diagnosis = wrong.diagnosis
     return found
 
 

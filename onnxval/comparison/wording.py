@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from onnxval.report import Failure, Tally, Totals
@@ -51,6 +51,9 @@ def of_faults(faults: list[Wrong]) -> str:
 
 def of_module(name: str) -> str:
     return f"the module {name}" if name else "the top module"
+def of_unfit(peaks: Mapping[str, float], label: str) -> str:
+    nodes = some([f"{name} (up to {peak:.3g})" for name, peak in peaks.items()])
+    return f"float16 cannot hold {nodes}; {label} hid that by using float32"
 
 
 def of_tally(tally: Tally) -> str:

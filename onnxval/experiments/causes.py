@@ -11,6 +11,7 @@ from onnxval.comparison.gate import GATE, Results
 from onnxval.comparison.nodes import NodeTable
 from onnxval.comparison.wording import count
 from onnxval.experiments.edits import using
+from onnxval.experiments.narrowing import blame_narrowing, is_conversion
 from onnxval.experiments.noise import noise_opens_gap
 from onnxval.experiments.trial import Trial
 from onnxval.pairing.trace import CANDIDATE, REFERENCE, lasting_gaps
@@ -40,14 +41,21 @@ class CauseSearch:
     experiment: bool
 
     def of_drift(self, results: Results) -> Cause:
-        if found := self.overflow(results) or self._other_reading():
+        if found := self.overflow(results):
+            return self._with_damage(found, results)
+        if found := self._other_reading():
             return found
         float32_cures = self._float32_cures() if self._formats else False
         if float32_cures:
             is_tf32 = all(own.format == "tf32" for own, _ in self._formats.values())
             return self._most_error("tf32" if is_tf32 else "low-precision", confirmed=True)
+        narrowing = self._narrowing(results)
+        if narrowing and narrowing.divergence and narrowing.divergence.confirmed:
+            return narrowing
         if opening := self._opening(self._unjudged):
             return self._unexplained(opening)
+        if narrowing:
+            return narrowing
         if self.table.trace.narrowed & self.among:
             return self._most_error("low-precision", confirmed=False)
         self.trial.announce("testing whether rounding explains it")
@@ -68,8 +76,28 @@ class CauseSearch:
             return Cause(self._at(name, role, kind, confirmed, ""), self._origin(None))
         return Cause(None, self._origin_of_opening())
 
-    def origin_of_flip(self) -> str | None:
+    def origin_of_flip(self, results: Results) -> str | None:
+        if (found := self._narrowing(results)) and (blamed := found.divergence):
+            return f"{found.origin}; {blamed.description}{'' if blamed.confirmed else ' (unconfirmed)'}"
         return self._origin_of_opening() or self._origin(None)
+
+    def _narrowing(self, results: Results) -> Cause | None:
+        is_traced = self._is_conversion and self.table.trace.gaps
+        return Cause(*found) if is_traced and (found := blame_narrowing(self.trial, results, self.experiment)) else None
+
+    def _with_damage(self, overflow: Cause, results: Results) -> Cause:
+        """The first infinity may come from a tensor before it, as when a divisor has become zero."""
+        found, first = self._narrowing(results), overflow.divergence
+        if found is None or found.divergence is None or first is None or not found.divergence.confirmed:
+            return overflow
+        blamed = found.divergence
+        first.description += f"; {blamed.description}"
+        first.tensor, first.damage = blamed.tensor, blamed.damage
+        return Cause(first, found.origin)
+
+    @functools.cached_property
+    def _is_conversion(self) -> bool:
+        return is_conversion(self.trial)
 
     def _origin_of_opening(self) -> str | None:
         if found := self._other_reading():
@@ -78,11 +106,13 @@ class CauseSearch:
 
     @functools.cached_property
     def _reduced(self) -> dict[str, tuple[str, int]]:
-        return {name: each for name, each in self.table.reduced.items() if name in self.among}
+        """TF32 is as fine as float16 and finer than int8, so it is not what parts such a twin from its original."""
+        found = {name: each for name, each in self.table.reduced.items() if name in self.among}
+        return {name: each for name, each in found.items() if each[0] != "tf32" or not self._is_conversion}
 
     @functools.cached_property
     def _formats(self) -> dict[str, tuple[OwnError, int]]:
-        return {name: each for name, each in self.table.formats.items() if name in self.among}
+        return {name: each for name, each in self.table.formats.items() if name in self._reduced}
 
     @functools.cached_property
     def _counted(self) -> list[str]:

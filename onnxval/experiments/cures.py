@@ -13,6 +13,7 @@ from onnxval.comparison.nodes import NodeTable
 from onnxval.comparison.wording import some
 from onnxval.experiments.edits import audit_with, using
 from onnxval.experiments.minimise import minimise
+from onnxval.experiments.narrowing import is_conversion
 from onnxval.experiments.trial import Trial
 from onnxval.ops import Trait, op_of
 from onnxval.report import Cure
@@ -55,7 +56,9 @@ def cure_fault(trial: Trial, table: NodeTable, role: int, wrongs: Sequence[Wrong
 def cure_change(trial: Trial, table: NodeTable) -> Cured | None:
     """For results that changed although no node is wrong."""
     for role in reversed(range(len(trial.runs))):
-        for remedy in _remedies_for_change(trial, role, table.format_of(role)):
+        # Beside a conversion's own errors, it would be luck if TF32's tipped the results.
+        used = None if table.format_of(role) == "tf32" and is_conversion(trial) else table.format_of(role)
+        for remedy in _remedies_for_change(trial, role, used):
             if cured := _tried(trial, role, remedy):
                 return cured
     return None

@@ -85,10 +85,13 @@ def _with_workarounds(run: Run, found: Audit, scope: Scope) -> Audit:
         if cured and workaround.control != run.runtime:
             control = audit_with(run, using(workaround.control), _nodes(cured), scope)
             cured = [wrong for wrong in cured if isinstance(control.of(wrong.region.last), Wrong)]
-        texts = (workaround.diagnosis.replace("{node}", wrong.region.main) for wrong in cured)
-        found = found.with_findings(
-            map(lambda wrong, text: dataclasses.replace(wrong, diagnosis=text), cured, texts), cured
-        )
+        # The optimizers only chose the integer kernel, so they are not the cause.
+        text = workaround.diagnosis
+        diagnosed = [
+            dataclasses.replace(w, diagnosis=text.replace("{node}", w.region.main), cause="kernel", confirmed=True)
+            for w in cured
+        ]
+        found = found.with_findings(diagnosed, cured)
     return found
 
 

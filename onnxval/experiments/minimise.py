@@ -27,3 +27,24 @@ def minimise(items: Sequence[_Item], suffices: Callable[[list[_Item]], bool]) ->
         *rest, last = shortest_prefix(rest, lambda chosen: suffices(needed + chosen))
         needed.insert(0, last)
     return needed
+
+
+def pruned(items: Sequence[_Item], suffices: Callable[[list[_Item]], bool]) -> list[_Item]:
+    """As `minimise`, for items that suffice, when many are needed or when dropping one may make another idle.
+
+    Runs are dropped from the end, longer after each success. It ends once every single item has failed to go.
+    """
+    kept = list(items)
+    while True:
+        before, end, length = len(kept), len(kept), 1
+        while end:
+            start = max(end - length, 0)
+            if suffices(kept[:start] + kept[end:]):
+                del kept[start:end]
+                end, length = start, 2 * length
+            elif end - start > 1:
+                length = (end - start) // 2
+            else:
+                end, length = start, 1
+        if len(kept) == before:
+            return kept

@@ -24,7 +24,7 @@ from onnxval.ops.core.call import Call, sensitivity
 from onnxval.ops.core.element_types import require, tensors_only
 from onnxval.ops.core.estimates import Estimate
 from onnxval.ops.core.formulas import binary_formula, unary_formula
-from onnxval.ops.core.record import MICROSOFT, Op, Triton
+from onnxval.ops.core.record import MICROSOFT, Op, Trait, Triton
 from onnxval.ops.elementwise import ADD
 
 # Attributes are float32, so their defaults are the float32 nearest to 0.01, 0.2 and so on.
@@ -160,7 +160,7 @@ _HARD_SIGMOID = unary_formula("hard_sigmoid", alpha=0.2, beta=0.5)
 _rectified = partial(change_sign, nan_is_open=True)
 
 OPS = [
-    Op("Relu", relu, allowance=_rectified, undefined=nan_input, triton=unary_formula("relu")),
+    Op("Relu", relu, allowance=_rectified, undefined=nan_input, triton=unary_formula("relu"), traits=Trait.CLAMPS),
     Op("LeakyRelu", leaky_relu, allowance=_leaky_allowance, triton=unary_formula("leaky_relu", alpha=0.01)),
     Op("PRelu", prelu, since=7, allowance=_leaky_allowance, triton=binary_formula("prelu")),
     Op("Shrink", shrink, since=9, allowance=_shrink_allowance, triton=unary_formula("shrink", lambd=0.5, bias=0.0)),

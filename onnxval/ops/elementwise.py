@@ -130,6 +130,7 @@ def _mul_allowance(call: Call) -> Estimate:
         None if first is None else first * _size(b).mul_(1 + b.relative),
         None if second is None else second * _size(a).mul_(1 + a.relative),
         None if first is None or second is None else first * second,
+        *(item.folding_error() for item in (a, b) if item.folding_error),
     ]
     return call.result(value, total(terms), relative)
 
@@ -258,7 +259,9 @@ OPS = [
     Op("Mean", mean, allowance=_sum_allowance, triton=Triton(partial(_fold_in_triton, "add", average=True))),
     _extreme("Max", folded(torch.maximum), triton=Triton(partial(_fold_in_triton, "max"))),
     _extreme("Min", folded(torch.minimum), triton=Triton(partial(_fold_in_triton, "min"))),
-    _extreme("Clip", clip, types=tensors_only, allowance=_clip_allowance, triton=Triton(_clip_in_triton)),
+    _extreme(
+        "Clip", clip, types=tensors_only, allowance=_clip_allowance, triton=Triton(_clip_in_triton), traits=Trait.CLAMPS
+    ),
     _unary("Abs", change_sign),
     _unary("Neg", change_sign),
     _unary("Reciprocal", _div_allowance),

@@ -14,6 +14,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from onnxval.numerics.float16 import SMALLEST
 from onnxval.ops.core.call import Call, sensitivity, total
 from onnxval.ops.core.cutting import PER_CHANNEL
 from onnxval.ops.core.element_types import require, tensors_only, widen
@@ -233,8 +234,13 @@ def _batch_allowance(call: Call) -> Estimate:
     scale, bias, mean, variance = (item.held.reshape(shape) for item in call.given[1:])
     gain, share = scale.abs() * (variance + call.attributes.get("epsilon", 1e-5)).rsqrt(), call.units(12, 4)
     own = x.held.abs().add_(mean.abs()).mul_(share).add_(x.bound()).mul_(gain).add_(bias.abs() * share)
+    if x.folding_error is not None:
+        # ONNX Runtime folds it into the convolution in float16, where the gain and the variance may be subnormal too.
+        terms = x.bound() / call.units(0, 3) + mean.abs()
+        off_by = SMALLEST / 2 * (1 + gain / (variance + call.attributes.get("epsilon", 1e-5)))
+        own += x.folding_error() + terms * off_by
     value = call.run(call.values)[0]
-    return call.result(value, total([own, sensitivity(call, value, range(1, 5))]))
+    return call.result(value, total([own, sensitivity(call, value, range(1, 5))]), folding_error=x.folding_error)
 
 
 def _lp_allowance(call: Call) -> Estimate:

@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from onnxval.numerics.difference import is_float
+from onnxval.numerics.float16 import SMALLEST
 from onnxval.ops.core.call import Call, Rule
 from onnxval.ops.core.cutting import Axes, Cut, Shapes, attribute, input_ranks
 from onnxval.ops.core.element_types import require
@@ -176,7 +178,11 @@ def _conv_allowance(call: Call) -> Estimate:
     shape = -1, *[1] * (w.ndim - 2)
     bias = call.optional(2)
     addend = bias and Estimate(bias.held.reshape(shape), bias.dtype, bias.bound().reshape(shape))
-    return _product(call, lambda x, w: call.run([x, w])[0], channels * kernel, addend, convolves=True)
+    result = _product(call, lambda x, w: call.run([x, w])[0], channels * kernel, addend, convolves=True)
+    if result.dtype == ir.DataType.FLOAT16:
+        # A subnormal weight is off by up to half the smallest step, however small it is. So is the bias.
+        result.folding_error = lambda: (call.run([call[0].held.abs(), torch.ones_like(w)])[0] + 1) * (SMALLEST / 2)
+    return result
 
 
 def _matmul_allowance(call: Call) -> Estimate:

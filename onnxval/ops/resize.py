@@ -514,6 +514,7 @@ _UPSAMPLE = Op(
     triton=Triton(_upsample_in_triton, host=(1,), types=_TRITON_TYPES, always=True),
     axes=Axes(data_inputs=1, refit=_refit_sizes),
     traits=Trait.SAMPLES,
+    implied={"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
 )
 _RESIZE_10 = replace(_UPSAMPLE, op_type="Resize", since=10, choice=_chosen_reading)
 
@@ -523,6 +524,7 @@ OPS = [
     replace(
         _RESIZE_10,
         since=11,
+        implied={},
         semantics=resize,
         host=(1, 2, 3),
         triton=Triton("resize.resize", host=(1, 2, 3), types=_TRITON_TYPES, always=True),

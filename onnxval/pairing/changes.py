@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -14,19 +14,29 @@ from onnxval.audit.own_error import estimates_of, oracle_failure, region_of, slo
 from onnxval.audit.steps import Slot, Step
 from onnxval.load.lineage import upstream
 from onnxval.load.model import subgraphs
+from onnxval.numerics import float16
+from onnxval.numerics.convert import stored_array, to_torch
 from onnxval.numerics.difference import heat_map, is_float, measure, same_bits
 from onnxval.numerics.slices import measure_by_slice
-from onnxval.ops import Trait, Unsupported, op_of
+from onnxval.ops import Trait, Unsupported, evaluate, op_of
 from onnxval.ops.oracle import HALF_TYPES
+from onnxval.pairing.attributes import changed_attribute, named_inputs
 from onnxval.report import Difference
 
 # Exporters fold constants in different orders. This is far above that, and far below a gain of 1.0001.
 REEXPORT = 2.0**-17
 # float16 converters clamp weights to these magnitudes.
-_SMALLEST_HALF, _LARGEST_HALVES = 2e-7, (1e4, 65504.0)
+_SMALLEST_HALF, _LARGEST_HALVES = 2e-7, (1e4, float16.LARGEST)
 # Where the error falls this many times at a rewritten node, the two graphs have rejoined.
 COLLAPSE = 10
 _ROUND_NUMBERS = 8
+
+
+@dataclass(frozen=True)
+class _Change:
+    description: str
+    # A clamped constant is often a mask, whose exact size no longer matters a few nodes later.
+    is_clamp: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,7 @@ class _Suspicion:
     error: float
     # Whether a node that might have undone the change lies between the last measurement and here.
     rewritten: bool
+    is_clamp: bool = False
 
 
 class TwinChanges:
@@ -52,11 +63,18 @@ class TwinChanges:
         change, narrowed = _compare(step, partner) if partner is not None else (None, False)
         if partner is None or change is not None:
             carried = {name: dataclasses.replace(each, rewritten=True) for name, each in carried.items()}
-        if partner is not None and change is not None and (effect := self._weigh(step, partner, change, gap)):
-            carried[step.name] = _Suspicion(effect, rewritten=bool(carried))
+        if (
+            partner is not None
+            and change is not None
+            and (effect := self._weigh(step, partner, change.description, gap))
+        ):
+            carried[step.name] = _Suspicion(effect, bool(carried), change.is_clamp)
         if gap is not None:
-            kept = (name for name, each in carried.items() if not (each.rewritten and gap.size * COLLAPSE < each.error))
-            carried = dict.fromkeys(kept, _Suspicion(gap.size, False)) if gap.differing else {}
+            carried = {
+                name: each if each.is_clamp else _Suspicion(gap.size, False)
+                for name, each in carried.items()
+                if gap.differing and not ((each.rewritten or each.is_clamp) and gap.size * COLLAPSE < each.error)
+            }
         if carried:
             self._carried.update(dict.fromkeys(step.node.outputs, carried))
         return narrowed
@@ -85,67 +103,86 @@ def _is_quantized(node: ir.Node) -> bool:
     return op_of(node).has(Trait.QUANTIZED)
 
 
-def _compare(step: Step, partner: Step) -> tuple[str | None, bool]:
+def _compare(step: Step, partner: Step) -> tuple[_Change | None, bool]:
     """What differs between two nodes that read the same tensors, and whether narrower weights explain the rest."""
     node, other = step.node, partner.node
     if node.op_type != other.op_type:
-        return f"the twin has {node.op_type} where the reference has {other.op_type}", False
+        return _Change(f"the twin has {node.op_type} where the reference has {other.op_type}"), False
     if subgraphs(node) or op_of(node).has(Trait.CASTS):
         return None, False
-    for name in sorted({*node.attributes, *other.attributes}):
-        ours, theirs = (_attribute(each, name) for each in (node, other))
-        if ours != theirs and not _is_quantized(node):
-            return f"the attribute {name} is {ours} in the twin and {theirs} in the reference", False
-    narrowed = False
-    for index in range(max(len(node.inputs), len(other.inputs))):
-        slots = [(*each.inputs, *[None] * (index + 1))[index] for each in (step, partner)]
-        if (slots[0] is None) != (slots[1] is None):
-            return f"only one of the two models gives it input {index}", False
-        if slots[0] is None or slots[1] is None or not (slots[0].constant and slots[1].constant):
+    if not _is_quantized(node) and (attribute := changed_attribute(step, other)):
+        return _Change(attribute), False
+    narrowed, clamped = False, None
+    ours, theirs = named_inputs(node), named_inputs(other)
+    for role in dict.fromkeys([*ours, *theirs]):
+        if role not in ours or role not in theirs:
+            return _Change(f"only one of the two models gives it the input {role}"), False
+        declared, slots = [ours[role], theirs[role]], [step.slots[ours[role]], partner.slots[theirs[role]]]
+        if not (slots[0].constant and slots[1].constant):
             continue
-        declared = [node.inputs[index], other.inputs[index]]
         try:
-            difference, explained = _compare_weights(slots, declared, step.device)  # type: ignore[arg-type]
+            change, explained = _compare_weights(slots, declared, step)
         except Unsupported:
-            return f"its weight {declared[0] and declared[0].name} cannot be computed", False
-        if difference is not None:
-            return difference, False
-        narrowed |= explained
-    return None, narrowed
+            return _Change(f"its weight {declared[0].name} cannot be computed"), False
+        if change is not None and not change.is_clamp:
+            return change, False
+        narrowed, clamped = narrowed or explained, clamped or change
+    return clamped, narrowed
 
 
-def _attribute(node: ir.Node, name: str) -> Any:
-    attribute = node.attributes.get(name)
-    if attribute is None:
-        return "absent"
-    return attribute.as_tensor().numpy().tolist() if attribute.type == ir.AttributeType.TENSOR else attribute.value
-
-
-def _compare_weights(slots: list[Slot], declared: list[ir.Value], device: str) -> tuple[str | None, bool]:
+def _compare_weights(slots: list[Slot], declared: list[ir.Value], step: Step) -> tuple[_Change | None, bool]:
     """The twin's come first."""
-    actual, expected = (slot_estimate(slot, device) for slot in slots)
+    actual, expected = (slot_estimate(slot, step.device) for slot in slots)
     if same_bits(actual.held, expected.held):
         return None, False
-    name = declared[0].name or ""
-    difference = measure(name, expected.held, actual.held)
+    name, held, nodes = declared[0].name or "", actual.held, upstream(value.producer() for value in declared)
+    if is_float(expected.held) and not is_float(held) and (later := _later_dequantizer(step.node)) is not None:
+        parameters = (value and ir.convenience.get_const_tensor(value) for value in later.inputs[1:])
+        held = evaluate(later, [held, *(each and to_torch(stored_array(each), step.device) for each in parameters)])[0]
+        nodes = {*nodes, later}
+    difference = measure(name, expected.held, held)
     if difference.mismatch:
-        return f"its weight {name} has {difference.mismatch} in the twin", False
-    if is_float(actual.held) and is_float(expected.held):
-        a, b = expected.held.double(), actual.held.double()
+        return _Change(f"its weight {name} has {difference.mismatch} in the twin"), False
+    if is_float(held) and is_float(expected.held):
+        a, b = expected.held.double(), held.double()
         gap = (a - b).abs().masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)
         if (gap <= REEXPORT * a.abs()).all():
             return None, False
         halves = not HALF_TYPES.keys().isdisjoint([actual.dtype, expected.dtype])
-        if _quantizing_explains(a, gap, declared, halves) or _casting_explains(a, b, gap, declared):
+        if _quantizing_explains(a, gap, nodes, halves) or _casting_explains(a, b, gap, declared):
             return None, True
+        clamped = _clamped(a, b)
+        if clamped.any() and _casting_explains(a, b, gap.masked_fill(clamped, 0), declared):
+            return _Change(_describe_clamp(declared[1].name or "", a[clamped], b[clamped]), is_clamp=True), True
     text = f"its weight {name} differs in {difference.differing:,} of {difference.elements:,} elements"
     if difference.actual is not None and difference.expected is not None:
         text += f"; at {difference.worst_index} it is {difference.actual:.9g}, not {difference.expected:.9g}"
-    return text, False
+    return _Change(text), False
 
 
-def _quantizing_explains(a: torch.Tensor, gap: torch.Tensor, declared: list[ir.Value], halves: bool) -> bool:
-    nodes = upstream(value.producer() for value in declared)
+def _later_dequantizer(node: ir.Node) -> ir.Node | None:
+    """An embedding's rows are picked as integers, and only then dequantized, with one stored scale."""
+    while op_of(node).has(Trait.MOVES_DATA) and len(readers := node.outputs[0].consumers()) >= 1:
+        node = next((each for each in readers if op_of(each).has(Trait.DEQUANTIZES)), readers[0])
+    stored = [ir.convenience.get_const_tensor(value) for value in node.inputs[1:] if value is not None]
+    is_plain = all(each is not None and each.size == 1 for each in stored)
+    return node if op_of(node).has(Trait.DEQUANTIZES) and is_plain else None
+
+
+def _clamped(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    smaller, limits = torch.minimum(a.abs(), b.abs()), a.new_tensor(_LARGEST_HALVES)
+    return torch.isin(smaller, limits) & (a.sign() == b.sign()) & (a.half() != b.half())
+
+
+def _describe_clamp(name: str, before: torch.Tensor, after: torch.Tensor) -> str:
+    worst = int(before.abs().argmax())
+    was, now = float(before[worst]), float(after[worst])
+    which = f"the constant {name}" if len(before) == 1 else f"{len(before):,} elements of {name}, the largest"
+    fits = "although float16 holds it" if abs(was) <= float16.LARGEST else "since float16 cannot hold it"
+    return f"the converter clamped {which} from {was:.9g} to {now:.9g}, {fits}"
+
+
+def _quantizing_explains(a: torch.Tensor, gap: torch.Tensor, nodes: Collection[ir.Node], halves: bool) -> bool:
     is_narrow = halves or any(map(_is_quantized, nodes))
     # What was computed from weights in low precision is an activation, and no bound on a weight holds for it.
     if is_narrow and not all(op_of(node).has(Trait.CONSTANT | Trait.CONVERTS | Trait.MOVES_DATA) for node in nodes):
@@ -163,13 +200,10 @@ def _casting_explains(a: torch.Tensor, b: torch.Tensor, gap: torch.Tensor, decla
     maybe_cast = (
         any(tensor is not None and tensor.dtype in HALF_TYPES for tensor in tensors) or len(a.unique()) > _ROUND_NUMBERS
     )
-    clamped = torch.zeros_like(gap, dtype=torch.bool)
-    for largest in _LARGEST_HALVES:
-        clamped |= (torch.minimum(a.abs(), b.abs()) == largest) & (a.sign() == b.sign())
     for half in HALF_TYPES.values():
         # One side holds only values of the narrow type, whatever type it stores them in.
         fits = any(((x.to(half).double() == x) | x.isnan()).all() for x in ((b, a) if maybe_cast else (b,)))
-        cast = (a.to(half) == b.to(half)) | (gap <= _SMALLEST_HALF) | clamped
+        cast = (a.to(half) == b.to(half)) | (gap <= _SMALLEST_HALF)
         if fits and (cast | (gap <= torch.finfo(half).eps * 0.501 * a.abs())).all():
             return True
     return False

@@ -53,10 +53,15 @@ def _pair_forwards(reference: ir.Graph, candidate: ir.Graph) -> tuple[dict[ir.Va
     for node in reference:
         readers[tuple(_root(value) for value in reads(node) if value not in constants)].append(node)
     claimed: set[ir.Node] = set()
+    twin_names = {node.name for node in candidate}
     for node in candidate:
         if node.outputs[0] in constants:
             continue
-        sources = (tensors.get(_root(value)) for value in reads(node) if value not in constants)
+        sources = (
+            tensors.get(value if _is_dequantized(value) else _root(value))
+            for value in reads(node)
+            if value not in constants
+        )
         alike = [other for other in readers[tuple(_root(v) if v else None for v in sources)] if other not in claimed]
         namesake = outputs.get(node.outputs[0]) or named.get(node.outputs[0].name or "")
         partner = _choose(node, alike, namesake.producer() if namesake else None)
@@ -70,7 +75,18 @@ def _pair_forwards(reference: ir.Graph, candidate: ir.Graph) -> tuple[dict[ir.Va
                 found = tensors.get(node.inputs[0])
             if found := found or named.get((value.name or "").removesuffix("_quantized")):
                 tensors[value] = found
+        if partner is not None and (clamped := _clamped_by_quantizer(node, partner, twin_names)) is not None:
+            tensors.update(dict.fromkeys((each.outputs[0] for each in node.outputs[0].consumers()), clamped))
     return tensors, partners
+
+
+def _clamped_by_quantizer(node: ir.Node, partner: ir.Node, twin_names: set[str | None]) -> ir.Value | None:
+    """ORT's quantizer removes a Relu or Clip after a node, and gives that node's quantizer the same range."""
+    ours, theirs = node.outputs[0].consumers(), partner.outputs[0].consumers()
+    if len(theirs) != 1 or not op_of(theirs[0]).has(Trait.CLAMPS) or theirs[0].name in twin_names:
+        return None
+    is_renamed = (node.outputs[0].name or "").startswith(theirs[0].outputs[0].name or "")
+    return theirs[0].outputs[0] if is_renamed and all(op_of(each).has(Trait.QUANTIZES) for each in ours) else None
 
 
 def _pair_backwards(
@@ -91,6 +107,10 @@ def _pair_backwards(
                 if ours is not None and theirs is not None and constants.isdisjoint((ours, theirs)):
                     tensors.setdefault(ours, theirs)
     return counterparts
+
+
+def _is_dequantized(value: ir.Value) -> bool:
+    return (maker := value.producer()) is not None and op_of(maker).has(Trait.DEQUANTIZES)
 
 
 def _converts(node: ir.Node) -> bool:

@@ -11,11 +11,13 @@ import torch
 from onnxval.audit.own_error import slot_estimate
 from onnxval.audit.steps import Step
 from onnxval.load.model import output_names
+from onnxval.numerics.convert import to_torch
 from onnxval.numerics.difference import is_float, measure
 from onnxval.numerics.slices import measure_by_slice
-from onnxval.ops import op_of
+from onnxval.ops import Trait, op_of
 from onnxval.pairing.graphs import Pairing
 from onnxval.report import Difference
+from onnxval.runtimes import Arrays
 
 # Two tensors that share only a name are taken for the same one if they point the same way.
 _SAME_TENSOR_COSINE = 0.9
@@ -59,6 +61,21 @@ def largest_gap(step: Step, other: Step, pairing: Pairing) -> Difference | None:
         if step.name in pairing.partners or value.is_graph_output() or alike:
             gaps.append(gap)
     return max(gaps, key=lambda each: (each.size, each.differing), default=None)
+
+
+def gap_to_input(step: Step, inputs: Arrays, pairing: Pairing) -> Difference | None:
+    """For a step whose output stands for one of the reference's inputs."""
+    name = step.node.outputs[0].name or ""
+    expected, actual = inputs.get(pairing.tensors.get(name, "")), step.observed.get(0)
+    if (
+        expected is None
+        or actual is None
+        or not op_of(step.node).has(Trait.CONVERTS)
+        or not is_float(to_torch(expected))
+    ):
+        return None
+    actual = actual if is_float(actual) else _dequantized(step, actual)
+    return None if actual is None else measure_by_slice(name, expected, actual)
 
 
 def _dequantized(step: Step, value: Any) -> Any:

@@ -15,9 +15,8 @@ from onnxval.audit.own_error import region_of
 from onnxval.audit.side import audit
 from onnxval.load.model import Value, reads
 from onnxval.numerics.difference import measure
-from onnxval.ops import Trait, op_of
-from onnxval.ops.oracle import HALF_TYPES
 from onnxval.pairing.changes import COLLAPSE, REEXPORT
+from onnxval.pairing.conversion import is_narrow
 from onnxval.pairing.graphs import Pairing, constant_values
 from onnxval.pairing.trace import Trace, lasting_gaps
 from onnxval.runtimes import Arrays, Run, Session, Side, Tap
@@ -49,7 +48,7 @@ def judge_rewrites(runs: tuple[Run, Run], pairing: Pairing, trace: Trace, scope:
     """In reduced precision, a wrong rewrite cannot be told from rounding, and the gate alone speaks."""
     reference, twin = runs
     rewritten = _rewritten(reference.model.graph, twin.model.graph, pairing)
-    if not rewritten or any(_is_narrow(run.model.graph) for run in runs):
+    if not rewritten or any(is_narrow(run.model.graph) for run in runs):
         return []
     lasting = lasting_gaps(trace, twin)
     shown = _same_tensors(twin.model.graph, pairing, trace, lasting)
@@ -84,15 +83,6 @@ def _is_rounding(found: Wrong, trace: Trace, last: ir.Node) -> bool:
     gap = trace.gaps.get(last.name or "")
     is_hidden = gap is not None and gap.slice_error > max(REEXPORT, COLLAPSE * gap.relative_l2)
     return found.own.difference.size <= REEXPORT and not is_hidden
-
-
-def _is_narrow(graph: ir.Graph) -> bool:
-    return any(
-        op_of(node).has(Trait.QUANTIZED)
-        or (op_of(node).has(Trait.CASTS) and node.attributes.get_int("to") in HALF_TYPES)
-        or any(value is not None and value.dtype in HALF_TYPES for value in node.inputs)
-        for node in graph.all_nodes()
-    )
 
 
 def _rewritten(reference: ir.Graph, twin: ir.Graph, pairing: Pairing) -> set[str]:

@@ -21,7 +21,7 @@ from onnxval.ops import Trait, Unsupported, flips, op_of
 from onnxval.pairing.changes import TwinChanges
 from onnxval.pairing.decisions import Decisions
 from onnxval.pairing.graphs import Pairing, pair_graphs
-from onnxval.pairing.lockstep import largest_gap, lockstep
+from onnxval.pairing.lockstep import gap_to_input, largest_gap, lockstep
 from onnxval.report import Difference, Failure
 from onnxval.runtimes import Run
 
@@ -105,7 +105,7 @@ class _Tracer:
         for step, other in lockstep(*steps, self.pairing):
             candidate.provider.require_open()
             name = self.prefix + step.name
-            gap = None if other is None else self._visit_pair(name, step, other)
+            gap = self._visit_reader_of_input(name, step) if other is None else self._visit_pair(name, step, other)
             if changes is not None and not step.constant:
                 partner = other if step.name in self.pairing.partners else None
                 if changes.visit(step, partner, gap) or op_of(step.node).has(Trait.QUANTIZED):
@@ -115,6 +115,13 @@ class _Tracer:
         known = {finding.region for finding in self.trace.changes}
         found = changes.findings(candidate.model.graph) if changes else []
         self.trace.changes += [finding for finding in found if finding.region not in known]
+
+    def _visit_reader_of_input(self, name: str, step: Step) -> Difference | None:
+        """A node that converts one of the graph's inputs has no counterpart, yet it can clip most of it."""
+        gap = gap_to_input(step, self.runs[REFERENCE].inputs, self.pairing) if self.pairing.twins else None
+        if gap is not None:
+            self.trace.gaps[name] = gap
+        return gap
 
     def _visit_pair(self, name: str, step: Step, other: Step) -> Difference | None:
         trace, gap = self.trace, largest_gap(step, other, self.pairing)

@@ -12,12 +12,15 @@ from onnxval.comparison.acceptance import Gates, unexcused
 from onnxval.comparison.summary import Summary
 from onnxval.comparison.verdict import is_accepted, verdict, why_inconclusive
 from onnxval.errors import InputError
+from onnxval.experiments.narrowing import is_conversion
 from onnxval.experiments.trial import Trial
 from onnxval.load.images import picture, thumbnail
 from onnxval.load.labels import Labels
 from onnxval.numerics.device import judging_device
+from onnxval.pipeline.cases import Case
 from onnxval.pipeline.conclusion import conclude
 from onnxval.pipeline.examination import twin_changes_only
+from onnxval.pipeline.repair_command import repair_command
 from onnxval.pipeline.request import Request
 from onnxval.pipeline.sampling import Candidate, Sampler
 from onnxval.pipeline.tracing import examine_samples
@@ -68,11 +71,21 @@ def _compare(sampler: Sampler, candidate: Candidate, gates: Gates) -> tuple[Comp
     request.announce("scoring the detections")
     _add_map(comparison, summary, sampler.data.labels, is_asked_for=gates.max_map_drop is not None)
     _apply_gates(comparison, summary, gates)
+    if _needs_repair(comparison, explained.case):
+        comparison.repair = repair_command(request)
     if request.wants_pictures:
         shown = explained if comparison.verdict == "fault" else shown
         comparison.picture = picture(shown.case.sample.arrays, sampler.data.source.recipe)
         _add_thumbnails(comparison, summary, sampler)
     return comparison, explained.case.trial
+
+
+def _needs_repair(comparison: Comparison, case: Case) -> bool:
+    """Leaving nodes in float32 does not mend a runtime's fault."""
+    cause = comparison.first_divergent and comparison.first_divergent.cause
+    has_changed = comparison.verdict in ("drift", "flip") and not comparison.accepted
+    is_hidden = comparison.verdict == "inconclusive" and any(audit.unfit for audit in case.audits or ())
+    return (has_changed or is_hidden or cause == "model") and comparison.cure is None and is_conversion(case.trial)
 
 
 def _add_map(comparison: Comparison, summary: Summary, labels: Labels | None, is_asked_for: bool) -> None:

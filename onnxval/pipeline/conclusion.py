@@ -137,7 +137,9 @@ def _cause(kind: Verdict, shown: Examination, is_float32_right: bool, explain: b
     found = Divergence(
         flip.node, flip.op_type, [flip.node], trial.candidate.side.label, "flip", [], first.confirmed, flip.description
     )
-    return Cause(found, shown.cause_search(index.ancestors([flip.node]) or upstream).origin_of_flip())
+    return Cause(
+        found, shown.cause_search(index.ancestors([flip.node]) or upstream, experiment=explain).origin_of_flip(results)
+    )
 
 
 def _headline(comparison: Comparison, summary: Summary, shown: Examination) -> str:
@@ -166,6 +168,9 @@ def _add_sample(comparison: Comparison, shown: Examination) -> None:
     table, results, decisions = shown.table, shown.case.results, shown.trace.decisions
     comparison.nodes, comparison.first_difference = list(table.rows.values()), table.first_difference()
     comparison.contributors = table.largest_contributors(None, _MOST_CONTRIBUTORS)
+    if (blamed := comparison.first_divergent) and blamed.damage:
+        first = [blamed.node] if blamed.node in table.rows else table.largest_contributors(blamed.region, 1)
+        comparison.contributors = list(dict.fromkeys([*first, *comparison.contributors]))[:_MOST_CONTRIBUTORS]
     comparison.flips, comparison.near_flips = list(decisions.flips), list(decisions.near_flips)
     comparison.notes += [*(note for audit in table.audits for note in audit.notes), *shown.notes]
     makers = {

@@ -42,7 +42,7 @@ class OpenSides:
     def __init__(self, request: Request, models: Models, runners: list[Runner], scope: Scope):
         self.request, self.models, self.runners, self.scope = request, models, runners, scope
         self.reference = runners[0]
-        self._gate = Gate(None, *request.tolerances, request.gates.min_cosine)
+        self.gate = Gate(None, *request.tolerances, request.gates.min_cosine)
         self._pairing = pair_graphs(models.original.graph, models.twin.graph, models.twin is not models.original)
 
     def choose_reader(self, inputs: Arrays, outputs: Arrays) -> None:
@@ -53,8 +53,8 @@ class OpenSides:
         # Whoever asks for cosines has embeddings, whatever else they may look like.
         if gates.min_cosine is not None and getattr(reader, "guessed", False):
             reader = None
-        self._gate = dataclasses.replace(self._gate, reader=reader)
-        if gates.min_cosine is not None and not self._gate.embeddings(outputs):
+        self.gate = dataclasses.replace(self.gate, reader=reader)
+        if gates.min_cosine is not None and not self.gate.embeddings(outputs):
             raise InputError("--min-cosine needs a float output that holds no detections: try --detections none")
         on_boxes = {"--box-iou": gates.box_iou, "--max-map-drop": gates.max_map_drop, "--labels": request.labels}
         asked = [flag for flag, value in on_boxes.items() if value is not None]
@@ -87,7 +87,7 @@ class OpenSides:
             assert failure is not None
             return Summary.of_failure(started.index, failure)
         trial = Trial(
-            (expected, actual), self._gate, self._pairing, self.scope, self.request.announcer(candidate.provider)
+            (expected, actual), self.gate, self._pairing, self.scope, self.request.announcer(candidate.provider)
         )
         case = Case(started.index, started.sample, trial, None if failure else trial.results(), failure)
         return case.with_audits(*(started.audits[each].result() for each in runners)) if started.audits else case

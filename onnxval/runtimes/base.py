@@ -177,6 +177,10 @@ class Runtime:
     def in_full_precision(self) -> Runtime | None:
         return None
 
+    def in_true_float16(self) -> Runtime | None:
+        """For a runtime that computes float16 nodes in float32: one that rounds each node's output."""
+        return None
+
     def unoptimized(self) -> Runtime | None:
         return None
 

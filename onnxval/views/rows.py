@@ -68,7 +68,7 @@ def with_side_names(text: str, report: Report, comparison: Comparison) -> str:
 def comparison_rows(report: Report, comparison: Comparison, limit: int | None) -> Iterator[Row]:
     """What a reader asks, in that order: may I ship, why, what is the worst, what helps, and how much was checked."""
     for label, text in _comparison_rows(comparison, limit):
-        yield label, text if label == "python" else with_side_names(text, report, comparison)
+        yield label, text if label in ("python", "run") else with_side_names(text, report, comparison)
 
 
 def _comparison_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
@@ -89,6 +89,9 @@ def _comparison_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]
     if comparison.cure is not None:
         yield "fix", f"use {comparison.cure.provider}, which {comparison.cure.description} (checked)"
         yield from (("python", line) for line in (comparison.cure.session_code or "").splitlines())
+    if comparison.repair is not None:
+        yield "fix", "leave some nodes in float32; this finds the fewest, and writes that model:"
+        yield "run", comparison.repair
     if comparison.failure is not None:
         yield "error", comparison.failure.message
     yield from data_set.figures(comparison, limit)
@@ -132,6 +135,8 @@ def _proof(comparison: Comparison) -> str:
         return ""
     if not divergent.confirmed:
         return " (unconfirmed)"
+    if divergent.damage:
+        return " (checked)"
     if divergent.cause == "tf32":
         return " (confirmed with TF32 off)"
     by_noise = " (confirmed: noise of that size opens such a gap)" * (comparison.verdict == "drift")
@@ -156,7 +161,7 @@ def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None
         "nondeterminism": "the node does not give the same result on every run",
         "optimizer": f"ORT's optimizer: {' + '.join(divergent.optimizers) or 'no single set of passes was found'}",
     }
-    yield "why", causes.get(divergent.cause, divergent.cause) + _doubt(divergent)
+    yield "why", (divergent.diagnosis or causes.get(divergent.cause, divergent.cause)) + _doubt(divergent)
 
 
 def _other_faults(comparison: Comparison, divergent: Divergence, limit: int | None) -> Iterator[Row]:
@@ -188,7 +193,8 @@ def _closing_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
         is_cleared = not (comparison.faults or comparison.doubts or comparison.failure)
         yield "checked", describe_coverage(comparison.coverage, is_cleared)
     yield from _some([("not judged", text) for text in comparison.not_inspected], limit, "reasons")
-    yield from _some([("note", text) for text in comparison.notes], limit, "notes")
+    told = comparison.first_divergent and comparison.first_divergent.diagnosis
+    yield from _some([("note", text) for text in comparison.notes if text != told], limit, "notes")
     if samples.total > 1 and comparison.verdict in ("flip", "drift") and not comparison.gates:
         yield "note", f"any change fails; to allow some, set {data_set.suggested_gates(comparison)}"
 

@@ -25,9 +25,9 @@ def print_report(report: Report, console: Console | None = None, verbose: bool =
     console, limit = console or Console(highlight=False), None if verbose else rows.FEW
     unbounded = console.options.update_width(sys.maxsize)
     for comparison in report.comparisons:
-        _print_line(console, _headline(report, comparison))
+        print_line(console, _headline(report, comparison))
         for label, text in rows.comparison_rows(report, comparison, limit):
-            _print_row(console, label, plain(text))
+            print_row(console, label, plain(text))
         if verbose and comparison.nodes:
             # A file has no width to fit.
             table = _node_table(comparison)
@@ -35,13 +35,13 @@ def print_report(report: Report, console: Console | None = None, verbose: bool =
             console.print(table, crop=False)
         console.print()
     for label, text in rows.run_rows(report, limit):
-        _print_line(console, Text(f"{plain(label)}: {plain(text)}" if label else text, style="dim"))
+        print_line(console, Text(f"{plain(label)}: {plain(text)}" if label else text, style="dim"))
 
 
-def _print_row(console: Console, label: str, text: str) -> None:
+def print_row(console: Console, label: str, text: str) -> None:
     """On a terminal a long row wraps under its own column. Code stays whole, to be copied."""
     line = Text.assemble((f"  {label:<{_LABEL_WIDTH}}", "bold"), text)
-    if label == "python":
+    if label in ("python", "run"):
         console.print(line, soft_wrap=True)
     elif console.is_terminal:
         grid = Table.grid()
@@ -50,10 +50,10 @@ def _print_row(console: Console, label: str, text: str) -> None:
         grid.add_row(Text(label), Text(text))
         console.print(Padding(grid, (0, 0, 0, 2), expand=False))
     else:
-        _print_line(console, line)
+        print_line(console, line)
 
 
-def _print_line(console: Console, line: Text) -> None:
+def print_line(console: Console, line: Text) -> None:
     """In a log, a line stays whole for grep, unless it is too long to read."""
     if console.is_terminal or len(line) <= _LONGEST_LINE:
         console.print(line, soft_wrap=True)

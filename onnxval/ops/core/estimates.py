@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,8 @@ class Estimate:
     reading: str | None = None
     other_reading: str | None = None
     is_replayed: bool = False
+    # For a float16 convolution: the error if a later gain is folded into its weights, and leaves them subnormal.
+    folding_error: Callable[[], torch.Tensor] | None = None
     # Set where the allowance admits almost anything: the reason why nothing that reads it can be judged.
     vacuous: str | None = None
 

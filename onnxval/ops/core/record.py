@@ -6,8 +6,8 @@ import enum
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx_ir as ir
@@ -44,6 +44,8 @@ class Trait(enum.Flag):
     FOLDS_INTO_WEIGHTS = enum.auto()
     # Reads an image at computed coordinates.
     SAMPLES = enum.auto()
+    # Only limits its input's range, so that a quantizer with that range can stand in for it.
+    CLAMPS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class Op:
     triton: Triton | None = None
     axes: Axes = BROADCAST
     traits: Trait = Trait.NONE
+    # What this version always does, as the attributes that later versions have for it.
+    implied: Mapping[str, Any] = field(default_factory=dict)
     # The position of the input that is a quantized output's scale. Its zero point follows.
     output_scale: int | None = None
     is_random: Callable[[ir.Node], bool] = lambda node: False

@@ -94,6 +94,11 @@ class OrtRuntime(Runtime):
         return {key: value for key, value in self.options.items() if key not in own and "." not in key}
 
     @property
+    def states_rounding(self) -> bool:
+        """Whether the graph is given casts that make ORT round each float16 node's output."""
+        return False
+
+    @property
     def level_name(self) -> str:
         """The member of ORT's GraphOptimizationLevel."""
         return f"ORT_{_LEVELS[self.options.get('opt', 'all')]}"
@@ -230,7 +235,10 @@ class OrtRuntime(Runtime):
 
 
 class OrtCpu(OrtRuntime):
-    known_options: ClassVar = {key: OrtRuntime.known_options[key] for key in ("opt", "disable", "threads", "python")}
+    known_options: ClassVar = {
+        **{key: OrtRuntime.known_options[key] for key in ("opt", "disable", "threads", "python")},
+        "float16": ("true", "widened"),
+    }
     precisions = ("f32",)
     forwards_options = False
     runs_anywhere = True
@@ -238,6 +246,17 @@ class OrtCpu(OrtRuntime):
     def reduced_arithmetic(self, quantized: bool, halves: bool) -> list[Arithmetic]:
         """It computes float16 nodes in float32."""
         return super().reduced_arithmetic(quantized, halves=False)
+
+    @property
+    def states_rounding(self) -> bool:
+        return self.options.get("float16") == "true"
+
+    def in_true_float16(self) -> Runtime | None:
+        return None if self.states_rounding else self.with_options({"float16": "true"})
+
+    def reproducer(self) -> dict[str, Any]:
+        """ORT alone has no true float16 on the CPU."""
+        return Runtime.reproducer(self) if self.states_rounding else super().reproducer()
 
     def workarounds(self) -> list[Workaround]:
         # Only an extended pass stores the weights as uint8, and only on an x86 CPU without VNNI.

@@ -15,6 +15,7 @@ from onnxval.errors import ProviderError
 from onnxval.load.values import Value
 from onnxval.runtimes.ort import sessions
 from onnxval.runtimes.ort.deployed import DeployedGraph
+from onnxval.runtimes.ort.float16 import with_stated_rounding
 from onnxval.runtimes.ort.placement import check_moved, placement_of
 from onnxval.runtimes.ort.runtime import OrtRuntime, short_name
 from onnxval.runtimes.ort.stored import StoredModel
@@ -43,13 +44,15 @@ class OrtSession(Session):
 
     def _source(self) -> str | bytes:
         """The file itself, unless its nodes had to be named for ORT's answers to refer to them."""
-        return bytes(self._normalised().SerializeToString()) if self._rewritten else self._path
+        is_edited = self._rewritten or self._runtime.states_rounding
+        return bytes(self._normalised().SerializeToString()) if is_edited else self._path
 
     def _normalised(self) -> onnx.ModelProto:
         from onnxval.load.model import load_model
         from onnxval.load.model_file import serialise
 
-        return serialise(load_model(self._path).onnx)
+        model = serialise(load_model(self._path).onnx)
+        return with_stated_rounding(model) if self._runtime.states_rounding else model
 
     def run(self, inputs: Arrays) -> dict[str, Value]:
         # Most sessions run once, and would hold their arena all through the tapped run.

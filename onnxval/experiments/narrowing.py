@@ -1,0 +1,134 @@
+"""Which of a float16 or int8 twin's roundings changed the results. Blame follows the effect, not the size of an error.
+
+The effect of some nodes is measured by running the float32 model with only those narrowed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection
+
+from onnxval.comparison.gate import Results
+from onnxval.comparison.sample_result import distance
+from onnxval.comparison.wording import count, of_results
+from onnxval.errors import OnnxvalError
+from onnxval.experiments.damages import damages_by_part
+from onnxval.experiments.trial import Trial
+from onnxval.numerics.damage import NOTABLE, Damage
+from onnxval.pairing.conversion import Conversion, is_narrow
+from onnxval.pairing.splice import keeping
+from onnxval.pairing.trace import CANDIDATE
+from onnxval.report import Divergence
+
+# A node that alone gives this share of the twin's change is its cause.
+_MAIN_CAUSE = 0.5
+_EARLIEST, _WORST = 2, 3
+
+
+def is_conversion(trial: Trial) -> bool:
+    return trial.pairing.twins and is_narrow(trial.candidate.model.graph) and not is_narrow(trial.reference.model.graph)
+
+
+def blame_narrowing(trial: Trial, results: Results, experiment: bool) -> tuple[Divergence, str] | None:
+    """The node to blame for the changed results, and a sentence on the cause. None if the twin gives no clue."""
+    trial.announce("finding the roundings that changed the results")
+    conversion = Conversion(trial.reference.model, trial.candidate.model, trial.pairing)
+    if not conversion.parts:
+        return None
+    try:
+        search = _Search(trial, conversion, distance(results))
+    except OnnxvalError:  # The reference could not be tapped again.
+        return None
+    return search.by_experiment() if experiment and trial.candidate.runtime.can_rerun else search.by_damage()
+
+
+class _Search:
+    def __init__(self, trial: Trial, conversion: Conversion, seen: float):
+        self._trial, self._conversion, self._seen = trial, conversion, seen
+        self._damages = damages_by_part(conversion, trial.reference, trial.scope.budget)
+        self._alone = functools.cache(self._run_alone)
+        self._format = "float16" if conversion.has_halves else "quantizing"
+
+    def by_damage(self) -> tuple[Divergence, str] | None:
+        if not (suspects := self._suspects()):
+            return None
+        return self._at(suspects[0], confirmed=False), f"{self._format}, perhaps at {suspects[0]}"
+
+    def by_experiment(self) -> tuple[Divergence, str] | None:
+        tried = []
+        for name in self._suspects():
+            tried.append(name)
+            if self._share([name]) >= _MAIN_CAUSE:
+                break
+        else:
+            tried.append(self._by_halving())
+        name = max(tried, key=lambda each: self._share([each]))
+        share, alone = self._share([name]), self._alone(frozenset([name]))
+        if alone is None or not share:
+            return self.by_damage()
+        if share < _MAIN_CAUSE:
+            nodes = count(len(self._conversion.parts), "node")
+            most = f"the most found, {share:.0%} of the change, comes from {name} alone"
+            return self._at(name, True), f"{self._format} in {nodes}, whose errors add up; {most}"
+        effect = (
+            f"with only that node converted, {of_results(alone)}" if alone.changed else "it gives most of the change"
+        )
+        rest = self._results_keeping([name])
+        cured = "; with it in float32, this sample's results hold" * (rest is not None and not rest.changed)
+        return self._at(name, True), f"{self._format} at {name}: {effect}{cured}"
+
+    def _suspects(self) -> list[str]:
+        """In the graph's order. The earliest are among them, since all that follows a clipped input looks clipped."""
+        sizes, seen = {}, set()
+        for name, damages in self._damages.items():
+            # A tensor is its maker's, or else its first reader's.
+            own = [each for each in damages if each.tensor not in seen and each.size > NOTABLE]
+            seen.update(each.tensor for each in damages)
+            sizes |= {name: min(own[0].size, 1.0)} if own else {}
+        severe = [name for name in sizes if sizes[name] >= max(sizes.values()) / 2]
+        chosen = {*severe[:_EARLIEST], *sorted(sizes, key=lambda name: -sizes[name])[:_WORST]}
+        return [name for name in sizes if name in chosen]
+
+    def _by_halving(self) -> str:
+        names = list(self._conversion.parts)
+        while len(names) > 1:
+            middle = len(names) // 2
+            names = max(names[:middle], names[middle:], key=self._share)
+        return names[0]
+
+    def _share(self, names: list[str]) -> float:
+        results = self._alone(frozenset(names))
+        return 0.0 if results is None or not self._seen else distance(results) / self._seen
+
+    def _run_alone(self, names: frozenset[str]) -> Results | None:
+        return self._results_keeping([name for name in self._conversion.parts if name not in names])
+
+    def _results_keeping(self, names: Collection[str]) -> Results | None:
+        try:
+            model = keeping(self._conversion, names)
+        except OnnxvalError:
+            return None
+        return self._trial.results_with(CANDIDATE, lambda side: dataclasses.replace(side, model=model))
+
+    def _at(self, name: str, confirmed: bool) -> Divergence:
+        """By the float32 model's name for the node. The region has the twin's nodes for it."""
+        part, conversion = self._conversion.parts[name], self._conversion
+        damage = _first_notable(self._damages[name], [value.name for value in part.inputs])
+        blamed = (value for value in (*part.inputs, *part.outputs) if damage and value.name == damage.tensor)
+        versions = [version for value in blamed for version in conversion.versions.get(value, ())]
+        rounders = [node for version in versions if (node := version.producer()) in conversion.converters]
+        region = list(dict.fromkeys(node.name or "" for node in (*part.stand_ins, *rounders[:1]) if node))
+        found = Divergence(name, part.main.op_type, region, "", "low-precision")
+        found.provider, found.confirmed = self._trial.candidate.side.label, confirmed
+        found.description = f"{damage.tensor} {damage.description}" if damage else "it computes in low precision"
+        found.tensor, found.damage = (damage.tensor, damage.kind) if damage else (None, None)
+        return found
+
+
+def _first_notable(damages: list[Damage], inputs: list[str | None]) -> Damage | None:
+    """The worst, unless an input is about as badly off: the output was then measured on values that it never sees."""
+    bar = max(min(damages[0].size, 1.0) / 2, NOTABLE) if damages else 0
+    return next(
+        (each for each in damages if each.tensor in inputs and each.size >= bar), damages[0] if damages else None
+    )

@@ -1,0 +1,59 @@
+"""True float16 on ORT's CPU provider, which would otherwise run chains of float16 nodes in float32.
+
+ORT drops the roundings between casts that it has inserted itself, but keeps those that a graph states.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx
+from onnx import TensorProto, helper
+
+_WIDE = "@float32"
+
+
+def with_stated_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which each float16 node computes in float32 and then rounds, as a GPU's kernels do."""
+    inferred = onnx.shape_inference.infer_shapes(model)
+    _state_rounding(inferred.graph, {})
+    return inferred
+
+
+def _state_rounding(graph: onnx.GraphProto, outer: Mapping[str, int]) -> None:
+    # A sequence, or a tensor that shape inference could not reach, has the type 0.
+    types = {**outer, **{each.name: each.type.tensor_type.elem_type for each in graph.value_info}}
+    types |= {each.name: each.type.tensor_type.elem_type for each in [*graph.input, *graph.output]}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    nodes: list[onnx.NodeProto] = []
+    for node in graph.node:
+        bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+        for body in bodies:
+            _state_rounding(body, types)
+        kinds = [types.get(name) for name in [*node.input, *node.output] if name]
+        is_half = TensorProto.FLOAT16 in (types.get(name) for name in node.input) and all(kinds)
+        nodes += _widened(node, types) if is_half and not bodies and not node.op_type.startswith("Cast") else [node]
+    graph.CopyFrom(
+        helper.make_graph(
+            nodes,
+            graph.name,
+            graph.input,
+            graph.output,
+            graph.initializer,
+            value_info=graph.value_info,
+            sparse_initializer=graph.sparse_initializer,
+        )
+    )
+
+
+def _widened(node: onnx.NodeProto, types: Mapping[str, int]) -> list[onnx.NodeProto]:
+    made, before, after = next(filter(None, node.output)), [], []
+    for position, name in enumerate(node.input):
+        if types.get(name) == TensorProto.FLOAT16:
+            node.input[position] = wide = f"{made}@input{position}{_WIDE}"
+            before.append(helper.make_node("Cast", [name], [wide], wide, to=TensorProto.FLOAT))
+    for position, name in enumerate(node.output):
+        if types.get(name) == TensorProto.FLOAT16:
+            node.output[position] = wide = name + _WIDE
+            after.append(helper.make_node("Cast", [wide], [name], wide, to=TensorProto.FLOAT16))
+    return [*before, node, *after]
