@@ -51,6 +51,8 @@ def of_faults(faults: list[Wrong]) -> str:
 
 def of_module(name: str) -> str:
     return f"the module {name}" if name else "the top module"
+
+
 def of_unfit(peaks: Mapping[str, float], label: str) -> str:
     nodes = some([f"{name} (up to {peak:.3g})" for name, peak in peaks.items()])
     return f"float16 cannot hold {nodes}; {label} hid that by using float32"

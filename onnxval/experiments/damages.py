@@ -53,14 +53,13 @@ def _of_tensor(conversion: Conversion, value: ir.Value, exact: Any) -> Damage | 
         maker = version.producer()
         if maker is not None and op_of(maker).has(Trait.QUANTIZES) and len(maker.inputs) == 1:
             return on_grid(value.name or "", exact, Grid.spanning(exact))
-        is_integer = (kind := conversion.type_of(version)) is None or kind.is_integer()
-        if is_integer and (grid := _stored_grid(grid_parameters(version))):
+        if conversion.is_integer(version, value) and (grid := _stored_grid(grid_parameters(version))):
             return on_grid(value.name or "", exact, grid)
     return None
 
 
 def _stored(value: ir.Value | None) -> Any:
-    tensor = value and ir.convenience.get_const_tensor(value)
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else to_torch(stored_array(tensor))
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Collection
 
 from onnxval.comparison.gate import Results
@@ -23,6 +24,10 @@ from onnxval.report import Divergence
 
 # A node that alone gives this share of the twin's change is its cause.
 _MAIN_CAUSE = 0.5
+# Two nodes that round the same tensor have effects at least this alike.
+_ALIKE = 0.7
+# The relative error of a tensor of which little is left.
+_RUINED = 0.5
 _EARLIEST, _WORST = 2, 3
 
 
@@ -53,34 +58,46 @@ class _Search:
     def by_damage(self) -> tuple[Divergence, str] | None:
         if not (suspects := self._suspects()):
             return None
-        return self._at(suspects[0], confirmed=False), f"{self._format}, perhaps at {suspects[0]}"
+        return self._at(
+            suspects[0], self._damages[suspects[0]], confirmed=False
+        ), f"{self._format}, perhaps at {suspects[0]}"
 
     def by_experiment(self) -> tuple[Divergence, str] | None:
-        tried = []
-        for name in self._suspects():
-            tried.append(name)
-            if self._share([name]) >= _MAIN_CAUSE:
-                break
-        else:
-            tried.append(self._by_halving())
-        name = max(tried, key=lambda each: self._share([each]))
-        share, alone = self._share([name]), self._alone(frozenset([name]))
-        if alone is None or not share:
+        suspects = self._suspects()
+        if (name := next(filter(self._is_main_cause, suspects), None)) is None:
+            name = max([*suspects, self._by_halving()], key=lambda each: self._share([each]))
+        if not self._share([name]):
             return self.by_damage()
-        if share < _MAIN_CAUSE:
-            nodes = count(len(self._conversion.parts), "node")
-            most = f"the most found, {share:.0%} of the change, comes from {name} alone"
-            return self._at(name, True), f"{self._format} in {nodes}, whose errors add up; {most}"
-        effect = (
-            f"with only that node converted, {of_results(alone)}" if alone.changed else "it gives most of the change"
-        )
+        name, damages = self._narrowed_down(name)
+        found, alone = self._at(name, damages, confirmed=True), self._alone(frozenset([name]))
+        if alone is None or not self._is_main_cause(name):
+            nodes, share = count(len(self._conversion.parts), "node"), math.floor(100 * self._share([name]))
+            return found, f"{self._format} in {nodes}, whose errors add up; {name} alone gives {share}% of the change"
+        effect = f"with only {name} converted, {of_results(alone)}" if alone.changed else "it gives most of the change"
         rest = self._results_keeping([name])
         cured = "; with it in float32, this sample's results hold" * (rest is not None and not rest.changed)
-        return self._at(name, True), f"{self._format} at {name}: {effect}{cured}"
+        return found, f"{self._format} at {found.node}: {effect}{cured}"
+
+    def _is_main_cause(self, name: str) -> bool:
+        """Less is asked of a node whose tensor is ruined, since the twin's later nodes then add errors of their own."""
+        alone, is_ruined = self._alone(frozenset([name])), any(each.size > _RUINED for each in self._damages[name])
+        enough = _MAIN_CAUSE / 2 if is_ruined and alone is not None and alone.changed else _MAIN_CAUSE
+        return self._share([name]) >= enough
+
+    def _narrowed_down(self, name: str) -> tuple[str, list[Damage]]:
+        """Converting a node rounds its inputs too. One that does the harm also does so when its maker is converted."""
+        damages, parts = self._damages[name], self._conversion.parts
+        if damages and damages[0].size > _RUINED:
+            return name, damages
+        makers = {value.name: maker for maker, part in parts.items() for value in part.outputs}
+        for damage in (each for each in damages if makers.get(each.tensor, name) != name):
+            if self._share([makers[damage.tensor]]) >= _ALIKE * self._share([name]):
+                return makers[damage.tensor], [damage]
+        return name, [each for each in damages if makers.get(each.tensor, name) == name] or damages
 
     def _suspects(self) -> list[str]:
         """In the graph's order. The earliest are among them, since all that follows a clipped input looks clipped."""
-        sizes, seen = {}, set()
+        sizes, seen = dict[str, float](), set[str]()
         for name, damages in self._damages.items():
             # A tensor is its maker's, or else its first reader's.
             own = [each for each in damages if each.tensor not in seen and each.size > NOTABLE]
@@ -111,15 +128,17 @@ class _Search:
             return None
         return self._trial.results_with(CANDIDATE, lambda side: dataclasses.replace(side, model=model))
 
-    def _at(self, name: str, confirmed: bool) -> Divergence:
+    def _at(self, name: str, damages: list[Damage], confirmed: bool) -> Divergence:
         """By the float32 model's name for the node. The region has the twin's nodes for it."""
         part, conversion = self._conversion.parts[name], self._conversion
-        damage = _first_notable(self._damages[name], [value.name for value in part.inputs])
+        damage = _first_notable(damages, [value.name for value in part.inputs])
         blamed = (value for value in (*part.inputs, *part.outputs) if damage and value.name == damage.tensor)
         versions = [version for value in blamed for version in conversion.versions.get(value, ())]
         rounders = [node for version in versions if (node := version.producer()) in conversion.converters]
         region = list(dict.fromkeys(node.name or "" for node in (*part.stand_ins, *rounders[:1]) if node))
         found = Divergence(name, part.main.op_type, region, "", "low-precision")
+        if rounders and versions[0].is_graph_input():
+            found.node, found.op_type = rounders[0].name or "", rounders[0].op_type
         found.provider, found.confirmed = self._trial.candidate.side.label, confirmed
         found.description = f"{damage.tensor} {damage.description}" if damage else "it computes in low precision"
         found.tensor, found.damage = (damage.tensor, damage.kind) if damage else (None, None)

@@ -18,6 +18,8 @@ from onnxval.runtimes.ort.converters import quantizable_operators
 from onnxval.runtimes.outline import outline
 from onnxval.runtimes.tensor_types import tensor_types
 
+_GRID_TYPES = {kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth <= 16}
+
 
 @dataclass(frozen=True, eq=False)
 class Part:
@@ -73,14 +75,17 @@ class Conversion:
     def type_of(self, value: ir.Value) -> ir.DataType | None:
         return self._types.get(value)
 
+    def is_integer(self, version: ir.Value, value: ir.Value) -> bool:
+        """Whether the twin's `version` holds the reference's real tensor `value` as integers."""
+        if (kind := self.type_of(version)) is not None:
+            return kind in _GRID_TYPES and (self.type_of(value) or ir.DataType.FLOAT).is_floating_point()
+        # Shape inference does not reach past ORT's own operators.
+        maker = version.producer()
+        is_quantizer = maker is not None and op_of(maker).has(Trait.QUANTIZES)
+        return is_quantizer or (version.name or "").endswith("_quantized")
+
     def is_quantized(self, value: ir.Value) -> bool:
-        """Whether the twin puts this tensor of the reference on a grid."""
-        makers = filter(None, (version.producer() for version in self.versions.get(value, ())))
-        is_integer = (kind.is_integer() for each in self.versions.get(value, ()) if (kind := self.type_of(each)))
-        is_real = (kind := self.type_of(value)) is None or kind.is_floating_point()
-        return any(op_of(node).has(Trait.QUANTIZES) or op_of(node).output_scale is not None for node in makers) or (
-            is_real and any(is_integer)
-        )
+        return any(self.is_integer(version, value) for version in self.versions.get(value, ()))
 
     def is_half(self, value: ir.Value) -> bool:
         return any(self.type_of(version) in HALF_TYPES for version in self.versions.get(value, ()))
@@ -133,11 +138,7 @@ class Conversion:
             if reads_grid and node.op_type in quantizable_operators():
                 return True
         # A node that only moves or picks integers has no mark of its own.
-        return any(
-            self.type_of(self.versions[v][0]) in _EIGHT_BITS - {self.type_of(v)}
-            for v in part.outputs
-            if v in self.versions
-        )
+        return any(self.is_integer(self.versions[value][0], value) for value in part.outputs if value in self.versions)
 
     def _owners_of_stray_roundings(self, every: list[Part], narrowed: set[Part]) -> set[Part]:
         """A tensor that is rounded between two float32 nodes must be some part's to restore."""
@@ -145,9 +146,6 @@ class Conversion:
         stray = {value for value in self.versions.keys() - touched if self.is_half(value) or self.is_quantized(value)}
         fed = {value for value in stray if value.producer() is None}
         return {part for part in every if not (stray.isdisjoint(part.outputs) and fed.isdisjoint(part.inputs))}
-
-
-_EIGHT_BITS: set[ir.DataType | None] = {ir.DataType.INT8, ir.DataType.UINT8}
 
 
 def is_narrow(graph: ir.Graph) -> bool:

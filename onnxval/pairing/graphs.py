@@ -53,7 +53,7 @@ def _pair_forwards(reference: ir.Graph, candidate: ir.Graph) -> tuple[dict[ir.Va
     for node in reference:
         readers[tuple(_root(value) for value in reads(node) if value not in constants)].append(node)
     claimed: set[ir.Node] = set()
-    twin_names = {node.name for node in candidate}
+    clamps_left = _clamps_left(candidate)
     for node in candidate:
         if node.outputs[0] in constants:
             continue
@@ -75,18 +75,21 @@ def _pair_forwards(reference: ir.Graph, candidate: ir.Graph) -> tuple[dict[ir.Va
                 found = tensors.get(node.inputs[0])
             if found := found or named.get((value.name or "").removesuffix("_quantized")):
                 tensors[value] = found
-        if partner is not None and (clamped := _clamped_by_quantizer(node, partner, twin_names)) is not None:
-            tensors.update(dict.fromkeys((each.outputs[0] for each in node.outputs[0].consumers()), clamped))
+        made = node.outputs[0]
+        if op_of(node).output_scale is not None and made in tensors and _root(made) not in clamps_left:
+            tensors[made] = _past_clamp(tensors[made])
     return tensors, partners
 
 
-def _clamped_by_quantizer(node: ir.Node, partner: ir.Node, twin_names: set[str | None]) -> ir.Value | None:
-    """ORT's quantizer removes a Relu or Clip after a node, and gives that node's quantizer the same range."""
-    ours, theirs = node.outputs[0].consumers(), partner.outputs[0].consumers()
-    if len(theirs) != 1 or not op_of(theirs[0]).has(Trait.CLAMPS) or theirs[0].name in twin_names:
-        return None
-    is_renamed = (node.outputs[0].name or "").startswith(theirs[0].outputs[0].name or "")
-    return theirs[0].outputs[0] if is_renamed and all(op_of(each).has(Trait.QUANTIZES) for each in ours) else None
+def _clamps_left(graph: ir.Graph) -> set[ir.Value]:
+    """The tensors that a Relu or a Clip reads, through any conversions."""
+    return {_root(read) for node in graph if op_of(node).has(Trait.CLAMPS) and (read := node.inputs[0]) is not None}
+
+
+def _past_clamp(value: ir.Value) -> ir.Value:
+    """ORT's quantizer removes a Relu or a Clip, and gives its range to the quantized tensor before it."""
+    readers = () if value.is_graph_output() else value.consumers()
+    return readers[0].outputs[0] if len(readers) == 1 and op_of(readers[0]).has(Trait.CLAMPS) else value
 
 
 def _pair_backwards(

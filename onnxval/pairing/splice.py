@@ -68,13 +68,13 @@ class _Splice:
         if value.is_initializer():
             weight = value.const_value
             assert weight is not None
-            self._weights.append(ir.val(value.name, weight.dtype, weight.shape, const_value=weight))
+            self._weights.append(ir.val(value.name, weight.dtype, ir.Shape(weight.shape.numpy()), const_value=weight))
             return self._weights[-1]
         if value not in conversion.versions:
             raise InputError(f"the twin has nothing that stands for the tensor {value.name!r}")
         first, *later = conversion.versions[value]
         kind, maker = conversion.type_of(value) or ir.DataType.FLOAT, first.producer()
-        is_plain = not self._is_integer(first, value) and conversion.type_of(first) in (kind, None)
+        is_plain = not conversion.is_integer(first, value) and conversion.type_of(first) in (kind, None)
         if is_plain and maker not in self._narrowed:
             self._bypass(value, self._copy[first])
             return self._copy[first]
@@ -88,7 +88,7 @@ class _Splice:
                 return self._copy[version]
         if is_plain:
             return self._copy[first]
-        if self._is_integer(first, value):
+        if conversion.is_integer(first, value):
             return self._add("DequantizeLinear", [self._copy[first], *self._grid(first)], f"{value.name}_dequantized")
         return self._add("Cast", [self._copy[first]], f"{value.name}_float32", to=kind)
 
@@ -98,7 +98,7 @@ class _Splice:
         first = conversion.versions[value][0]
         self._bypass(value, exact)
         kind = conversion.type_of(first)
-        if self._is_integer(first, value):
+        if conversion.is_integer(first, value):
             exact = self._add("QuantizeLinear", [exact, *self._grid(first)], f"{value.name}_quantized")
         elif kind is not None and kind != (conversion.type_of(value) or ir.DataType.FLOAT) and kind.is_floating_point():
             exact = self._add("Cast", [exact], f"{value.name}_{kind.name.lower()}", to=kind)
@@ -110,7 +110,7 @@ class _Splice:
         kind = conversion.type_of(value) or ir.DataType.FLOAT
         narrow = {self._node[node] for node in self._narrowed | conversion.converters}
         for version in conversion.versions[value]:
-            if conversion.type_of(version) in (kind, None) and not self._is_integer(version, value):
+            if conversion.type_of(version) in (kind, None) and not conversion.is_integer(version, value):
                 self._replace(version, exact, [use for use in self._copy[version].uses() if use.node not in narrow])
 
     def _replace(self, version: ir.Value, by: ir.Value, uses: Iterable[tuple[ir.Node, int]]) -> None:
@@ -120,17 +120,6 @@ class _Splice:
             if output is self._copy[version] and output is not by and not by.is_graph_input():
                 by.type, by.shape = output.type, output.shape
                 self._graph.outputs[position] = by
-
-    def _is_integer(self, version: ir.Value, value: ir.Value) -> bool:
-        """Whether it holds the tensor as integers. Shape inference does not reach past ORT's own operators."""
-        conversion, maker = self._conversion, version.producer()
-        if (kind := conversion.type_of(version)) is not None:
-            return kind.is_integer() and (conversion.type_of(value) or kind) != kind
-        return (
-            maker is not None
-            and not op_of(maker).has(Trait.DEQUANTIZES)
-            and (version.name or "").endswith("_quantized")
-        )
 
     def _grid(self, version: ir.Value) -> list[ir.Value | None]:
         if (parameters := grid_parameters(version)) is None:
@@ -155,6 +144,9 @@ class _Splice:
         graph.extend(added)
         for weight in weights:
             graph.register_initializer(weight)
+        # ORT's converter declares weights as float16 that it has left in float32.
+        for weight in graph.initializers.values():
+            weight.type = ir.TensorType(weight.const_value.dtype) if weight.const_value is not None else weight.type
         graph.sort()
         reference = self._conversion.reference.onnx
         model.ir_version = max(model.ir_version, reference.ir_version, _IR_WITH_PLAIN_WEIGHTS)

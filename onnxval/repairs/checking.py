@@ -41,6 +41,8 @@ class Checker:
         ]
         # How far each sample's results have ever moved in a model that failed.
         self._suspicion = [0.0] * len(entries)
+        # What became of the results in the latest run.
+        self._latest = ""
         self.sample = functools.lru_cache(_MOST_IN_MEMORY)(self._read)
         self._unchanged = functools.cache(self._as_if_unchanged)
 
@@ -90,6 +92,7 @@ class Checker:
         distances = {}
         for index in self.worst_first(samples):
             results = self._results(session, model, index)
+            self._latest = wording.of_results(results)
             summaries[index], distances[index] = self._summary(index, results), distance(results) + results.changed
             if results.changed and not in_full:
                 at_best = self._judged({at: summaries.get(at) or self._unchanged(at) for at in samples}, at_best=True)
@@ -134,10 +137,10 @@ class Checker:
         worst = summary.names[summary.worst_first()[0]] if summary.changed else None
         if found == "inconclusive":
             text = why_inconclusive(summary, counted)
-        elif worst is not None and (len(summaries) == 1 or at_best):
-            text = f"{worst}: " * (len(summaries) > 1) + summary.explanations[summary.worst_first()[0]].description
+        elif worst is not None and at_best and len(summaries) > 1:
+            text = f"{worst}: {summary.explanations[summary.worst_first()[0]].description}"
         elif len(summaries) == 1:
-            text = "the results hold"
+            text = self._latest
         else:
             severity = max(each.severity for each in summary.results.values())
             text = wording.of_data_set(len(summary.changed), len(summaries), totals, severity)

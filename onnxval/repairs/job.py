@@ -121,8 +121,10 @@ class Job:
         repair.searched, repair.held_out = search.check(kept, samples), found.held_out
         for name in repair.kept:
             worst, without = next(iter(search.damages[name]), None), search.without(name, kept, samples)
-            damage = worst and f"{worst.tensor} {worst.description}"
-            repair.reasons[name] = Reason(conversion.parts[name].main.op_type, damage, without and without.summary)
+            damage = f"{worst.tensor} {worst.description}" if worst else None
+            repair.reasons[name] = Reason(
+                conversion.parts[name].main.op_type, damage, without.summary if without else None
+            )
         repair.minimal = all(reason.without for reason in repair.reasons.values())
         listed = [node.name for node in nodes_kept(conversion, kept) if not op_of(node).has(Trait.CLAMPS)]
         listed = list(dict.fromkeys([*repair.kept, *listed]))
@@ -177,7 +179,7 @@ def _why_not(found: Found, search: Search, conversion: Conversion) -> str | None
         check = search.check(conversion.parts, found.split.searched)
         return f"the results change even with every node in float32, so converting is not the cause: {check.summary}"
     if _is_float32(conversion, found.kept):
-        return "nothing short of float32 holds; wider gates, such as --box-iou or --min-cosine, may let a model pass"
+        return "nothing short of float32 was found to hold; a wider gate, such as --box-iou, may help"
     if found.held_out is not None and not found.held_out.holds:
         return "what holds on the search's samples fails on the held-out ones: give more samples, or wider gates"
     return None

@@ -16,11 +16,14 @@ import onnx
 
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.model import Model, load_model, save_model
+from onnxval.runtimes.ort.float16 import drop_declarations_of_weights
 
 if TYPE_CHECKING:
     from onnxval.runtimes.session import Arrays
 
 _FIRST_OPSET_WITH_AXIS = 13
+# Levels of ORT's log. The first is its default.
+_WARNINGS, _ERRORS = 2, 3
 
 
 @functools.cache
@@ -35,6 +38,9 @@ def to_float16(model: Model, path: Path) -> Model:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     with _converting(model, "float16 converter") as source:
+        proto = onnx.load(source, load_external_data=False)
+        drop_declarations_of_weights(proto.graph)
+        onnx.save(proto, source)
         converted = convert_float_to_float16(str(source), keep_io_types=True)
         # It casts a tensor once for each float32 reader, every time under the same name.
         made: set[tuple[str, ...]] = set()
@@ -84,12 +90,15 @@ def int8_products_saturate() -> bool:
 @contextlib.contextmanager
 def _converting(model: Model, tool: str) -> Iterator[Path]:
     """A copy of the model, since the tools write beside their input. Their advice and progress are not shown."""
+    import onnxruntime as ort
+
     copy = model.onnx.clone()
     # They infer shapes again, and trip over those that an exporter stored.
     for value in (value for node in copy.graph for value in node.outputs if not value.is_graph_output()):
         value.shape = None
     silenced = logging.root.manager.disable
     logging.disable(logging.WARNING)
+    ort.set_default_logger_severity(_ERRORS)
     try:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             source = save_model(copy, Path(folder, "model.onnx"))
@@ -106,3 +115,4 @@ def _converting(model: Model, tool: str) -> Iterator[Path]:
                 ) from error
     finally:
         logging.disable(silenced)
+        ort.set_default_logger_severity(_WARNINGS)

@@ -10,14 +10,28 @@ from collections.abc import Mapping
 import onnx
 from onnx import TensorProto, helper
 
+from onnxval.errors import ProviderError
+
 _WIDE = "@float32"
 
 
 def with_stated_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy in which each float16 node computes in float32 and then rounds, as a GPU's kernels do."""
-    inferred = onnx.shape_inference.infer_shapes(model)
+    drop_declarations_of_weights(model.graph)
+    try:
+        inferred = onnx.shape_inference.infer_shapes(model)
+    except onnx.shape_inference.InferenceError as error:
+        raise ProviderError(f"the model's float16 tensors cannot be found, as its types disagree: {error}") from error
     _state_rounding(inferred.graph, {})
     return inferred
+
+
+def drop_declarations_of_weights(graph: onnx.GraphProto) -> None:
+    """ORT's converter marks every declared weight as float16, also those that it leaves in float32."""
+    stored = {tensor.name for tensor in graph.initializer}
+    for index in reversed(range(len(graph.value_info))):
+        if graph.value_info[index].name in stored:
+            del graph.value_info[index]
 
 
 def _state_rounding(graph: onnx.GraphProto, outer: Mapping[str, int]) -> None:
