@@ -17,9 +17,10 @@ from onnxval.load.tolerances import parse_tolerances
 from onnxval.pipeline.api import compare
 from onnxval.pipeline.request import Tolerance
 from onnxval.report import Comparison, Report
-from onnxval.runtimes import Kernels
+from onnxval.runtimes import Kernels, Runtime, parse_provider
 from onnxval.source.runtime import Source
 from onnxval.sweeps.cases import Bench, select_cases
+from onnxval.sweeps.conformance import conformance_problems
 from onnxval.sweeps.outputs import Policy, check_outputs
 from onnxval.sweeps.policies import CrossCheck, Levels
 from onnxval.sweeps.sweep import open_bench, provider_labels
@@ -29,7 +30,7 @@ from onnxval.views.rows import FEW
 from onnxval.views.text import plain
 from onnxval_models.operators import OPERATORS, Case
 
-__all__ = ["Case", "UnsupportedCase", "assert_agree", "assert_exported", "cases"]
+__all__ = ["Case", "UnsupportedCase", "assert_agree", "assert_conforms", "assert_exported", "cases"]
 
 Providers = str | Sequence[str] | None
 _SAMPLING = {"iterations", "seed", "input_shapes", "val_range", "preprocess"}
@@ -104,6 +105,18 @@ def assert_exported(
     report = compare(model, providers, inputs, source=source, **options)
     if problems := [line for each in report.comparisons for line in _comparison_problems(each, report)]:
         raise AssertionError("\n".join(map(plain, problems)))
+
+
+def assert_conforms(runtime: str | Runtime | type[Runtime]) -> None:
+    """Raise AssertionError unless a runtime, given as a provider, an object or a class, can take part in a comparison.
+
+    It must run a small network and be found right at every node, leave its inputs and earlier outputs alone, declare
+    its precision, and refuse an unknown operator.
+    """
+    __tracebackhide__ = True
+    given = runtime(runtime.__name__.lower(), {}) if isinstance(runtime, type) else runtime
+    if problems := conformance_problems(parse_provider(given) if isinstance(given, str) else given):
+        raise AssertionError("\n".join(map(plain, [f"{given} does not conform:", *(f"  {each}" for each in problems)])))
 
 
 def _policy(

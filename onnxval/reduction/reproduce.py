@@ -62,6 +62,17 @@ def on_onnxruntime(side: dict[str, Any]) -> list[Any]:
     return list(session.run(CASE["outputs"], feeds(side)))
 
 
+def on_openvino(side: dict[str, Any]) -> list[Any]:
+    # Without its model converter, importing OpenVINO sends no telemetry.
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+    import openvino as ov
+
+    compiled = ov.Core().compile_model(str(HERE / side["model"]), side["device"], side["config"])
+    read = {name for port in compiled.inputs for name in port.get_names()}
+    results = compiled({name: value for name, value in feeds(side).items() if name in read})
+    return [results[name] for name in CASE["outputs"]]
+
+
 def on_reference(side: dict[str, Any]) -> list[Any]:
     from onnx.reference import ReferenceEvaluator
 
@@ -107,6 +118,7 @@ def from_saved(side: dict[str, Any]) -> list[Any]:
 
 RUNNERS = {
     "onnxruntime": on_onnxruntime,
+    "openvino": on_openvino,
     "reference": on_reference,
     "kernel": on_kernel,
     "onnxval": on_onnxval,

@@ -21,8 +21,13 @@ from onnxval.reduction.target import ROUNDING, Target
 from onnxval.runtimes import Runtime
 
 _RUNS_FOR_A_RACE = 30
-_TF32_EPSILON = 2.0**-10
-_NEEDS = {"reference": ["onnx"], "kernel": ["torch", "what the kernel file imports"], "onnxval": ["onnxval"]}
+_EPSILONS = {"tf32": 2.0**-10, "f16": 2.0**-10, "bf16": 2.0**-7}
+_NEEDS = {
+    "openvino": ["openvino"],
+    "reference": ["onnx"],
+    "kernel": ["torch", "what the kernel file imports"],
+    "onnxval": ["onnxval"],
+}
 
 
 @dataclass(frozen=True)
@@ -174,8 +179,8 @@ def _tolerance(reproduction: Reproduction, name: str) -> float:
         if ours.dtype.kind != "f" or theirs.dtype.kind != "f":
             continue
         epsilon = max(float(np.finfo(each.dtype).eps) for each in (ours, theirs))
-        if reproduction.ran_on.in_full_precision() is not None and reproduction.target.cause != "tf32":
-            epsilon = max(epsilon, _TF32_EPSILON)
+        if reproduction.target.divergence.format is None:
+            epsilon = max(epsilon, _EPSILONS.get(reproduction.ran_on.precision or "", 0.0))
         scale = max(_largest(ours), _largest(theirs))
         with np.errstate(invalid="ignore"):
             seen = _largest(ours.astype(float) - theirs) if ours.shape == theirs.shape else 0.0

@@ -4,6 +4,7 @@ from onnxval.runtimes.base import Edit, Kernels, Runtime, Side, Workaround
 from onnxval.runtimes.provider import Provider, Run
 from onnxval.runtimes.registry import parse_provider, parse_providers
 from onnxval.runtimes.session import Arrays, Session, Tap
+from onnxval.runtimes.simple import SimpleRuntime
 
 __all__ = [
     "Arrays",
@@ -14,6 +15,7 @@ __all__ = [
     "Runtime",
     "Session",
     "Side",
+    "SimpleRuntime",
     "Tap",
     "Workaround",
     "parse_provider",

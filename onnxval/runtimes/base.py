@@ -65,6 +65,8 @@ class Runtime:
         self.name, self.options = name, dict(options)
         self.kernels = kernels if self.takes_kernels else None
         self.libraries = tuple(map(os.path.abspath, libraries))
+        # What it computes in unless it is told. Where that depends on the machine, `start` sets it and `info` has it.
+        self.default_precision = "f32" if self.precisions == ("f32",) else None
         # Hears of each node before it runs, so that a crash can be laid at its door.
         self.on_node: Callable[[str], None] = lambda node: None
 
@@ -98,19 +100,22 @@ class Runtime:
         return options
 
     @classmethod
+    def all_options(cls) -> Mapping[str, tuple[str, ...] | None]:
+        return cls.known_options
+
+    @classmethod
     def checked_option(cls, name: str, key: str, value: str) -> str:
         if key == "precision":
             if (precision := _SPELLINGS.get(value.lower(), value.lower())) not in cls.precisions:
                 why = f"{name} cannot compute in {FORMATS[precision]}" if precision in FORMATS else "that is unknown"
                 raise InputError(f"{name}:precision={value}: {why}; it takes {', '.join(cls.precisions)}")
             return precision
-        if key not in cls.known_options:
+        known = cls.all_options()
+        if key not in known:
             if (key, value) == ("tf32", "off"):  # True of any runtime that has no TF32.
                 return value
-            raise InputError(
-                f"unknown option {key!r} for {name}: it takes {', '.join([*cls.known_options, 'precision'])}"
-            )
-        choices = cls.known_options[key]
+            raise InputError(f"unknown option {key!r} for {name}: it takes {', '.join([*known, 'precision'])}")
+        choices = known[key]
         if choices is not None and value.lower() not in choices:
             raise InputError(f"{name}:{key}={value} is unknown: {key} is one of {', '.join(choices)}")
         return value if choices is None else value.lower()
@@ -158,6 +163,11 @@ class Runtime:
 
     # Arithmetic
 
+    def learn(self, info: Mapping[str, str]) -> None:
+        """Take note of the `info` that this runtime gave in the process where it was started."""
+        if info.get("precision") in FORMATS:
+            self.default_precision = info["precision"]
+
     @property
     def executed_by(self) -> Runtime:
         """The runtime that does the arithmetic: for a recording, the one that was recorded."""
@@ -166,7 +176,7 @@ class Runtime:
     @property
     def precision(self) -> str | None:
         """The coarsest of `FORMATS` in which it computes a float32 model. None where that is not declared."""
-        return self.options.get("precision", "f32" if self.precisions == ("f32",) else None)
+        return self.options.get("precision", self.default_precision)
 
     def reduced_arithmetic(self, quantized: bool, halves: bool) -> list[Arithmetic]:
         """What it may use in place of the graph's own types, the finest first, in a region with such nodes."""

@@ -61,6 +61,7 @@ class RecordedRuntime(Runtime):
         runtime = parse_provider(recorded, libraries=self.libraries)
         # A file from elsewhere must not choose a program to run here.
         runtime.options.pop("python", None)
+        runtime.learn(self.info())
         return runtime
 
     @property

@@ -159,7 +159,9 @@ def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None
         "kernel": f"{whose} kernel is wrong on its own inputs",
         "model": "the two models differ here, by more than casting or quantizing explains",
         "nondeterminism": "the node does not give the same result on every run",
-        "optimizer": f"ORT's optimizer: {' + '.join(divergent.optimizers) or 'no single set of passes was found'}",
+        "optimizer": f"ORT's optimizer: {' + '.join(divergent.optimizers)}"
+        if divergent.optimizers
+        else "the runtime's optimizer: no single set of passes was found",
     }
     yield "why", (divergent.diagnosis or causes.get(divergent.cause, divergent.cause)) + _doubt(divergent)
 

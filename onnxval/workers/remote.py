@@ -74,6 +74,7 @@ class RemoteProvider(Provider):
             self._worker.call(
                 "open", self.label, self._kernels, self.runtime.libraries, os.getcwd(), timeout=self.timeout
             )
+        self.runtime.learn(info)
         return dict(info)
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from onnxval.arithmetic import FORMATS, Arithmetic, with_half_sums
 from onnxval.environment import has_gpu
 from onnxval.errors import InputError, ProviderError
 from onnxval.runtimes.base import Runtime, Workaround
+from onnxval.runtimes.registry import short_name
 from onnxval.runtimes.session import Session
 
 if TYPE_CHECKING:
@@ -28,10 +29,6 @@ _MOST_THREADS = 1024
 _OLDEST, _FIRST_TO_MOVE_NODES = (1, 17), (1, 28)
 _NOT_FORWARDED = ("precision", "tf32")
 _GPU_REMEDY = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
-
-
-def short_name(execution_provider: str) -> str:
-    return execution_provider.lower().removesuffix("executionprovider")
 
 
 def execution_providers() -> dict[str, str]:
@@ -267,6 +264,15 @@ class OrtCpu(OrtRuntime):
             "Quantizing with reduce_range=True also avoids it."
         )
         return [Workaround(cured, "stores the weights as uint8", diagnosis, extended), *super().workarounds()]
+
+
+class OrtOpenVino(OrtRuntime):
+    precisions = ("f32", "f16")
+
+    @property
+    def execution_options(self) -> dict[str, str]:
+        asked = {"precision": f"FP{self.precision[1:]}"} if self.precision else {}
+        return super().execution_options | asked
 
 
 class _OnNvidia(OrtRuntime):

@@ -17,8 +17,9 @@ from onnxval.runtimes.ort import sessions
 from onnxval.runtimes.ort.deployed import DeployedGraph
 from onnxval.runtimes.ort.float16 import with_stated_rounding
 from onnxval.runtimes.ort.placement import check_moved, placement_of
-from onnxval.runtimes.ort.runtime import OrtRuntime, short_name
+from onnxval.runtimes.ort.runtime import OrtRuntime
 from onnxval.runtimes.ort.stored import StoredModel
+from onnxval.runtimes.registry import short_name
 from onnxval.runtimes.session import ORT_CPU, Arrays, Session, Tap, as_array
 from onnxval.runtimes.tensor_types import tensor_sizes, tensor_types
 from onnxval.runtimes.windows import RunWindow, Windows
