@@ -43,12 +43,12 @@ class CauseSearch:
     def of_drift(self, results: Results) -> Cause:
         if found := self.overflow(results):
             return self._with_damage(found, results)
-        if found := self._other_reading():
-            return found
         float32_cures = self._float32_cures() if self._formats else False
         if float32_cures:
             is_tf32 = all(own.format == "tf32" for own, _ in self._formats.values())
             return self._most_error("tf32" if is_tf32 else "low-precision", confirmed=True)
+        if found := self._other_reading():
+            return found
         narrowing = self._narrowing(results)
         if narrowing and narrowing.divergence and narrowing.divergence.confirmed:
             return narrowing

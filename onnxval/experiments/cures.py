@@ -119,7 +119,7 @@ def _remedies_for_change(trial: Trial, role: int, used: str | None) -> Iterator[
         yield from (Remedy(each.runtime, each.action) for each in run.runtime.workarounds() if not each.diagnosis)
     # Between different runtimes, a change of passes that happened to help would be luck.
     is_alike = not trial.pairing.twins and trial.reference.runtime.name == trial.candidate.runtime.name
-    if is_alike and run.runtime.unoptimized() is not None:
+    if is_alike and run.runtime.unoptimized() is not None and run.provider.passes():
 
         def cures(passes: list[str]) -> bool:
             results = trial.results_with(role, using(run.runtime.without_passes(passes)))

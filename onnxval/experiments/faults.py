@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from onnxval.audit.findings import Audit, Finding, Right, Scope, Wrong
+from onnxval.audit.findings import Audit, Finding, Right, Scope, Unknown, Wrong
 from onnxval.audit.graph_index import index_of
 from onnxval.audit.side import varies
 from onnxval.experiments.edits import audit_with, using
@@ -100,7 +100,8 @@ def guilty_passes(run: Run, wrong: Wrong, scope: Scope) -> list[str]:
         nodes = wrong.region.nodes
         return audit_with(run, using(run.runtime.without_passes(passes)), nodes, scope).clears(nodes)
 
-    return minimise(run.provider.passes(), cures) or []
+    passes = run.provider.passes()
+    return (minimise(passes, cures) or []) if passes else []
 
 
 def varies_between_runs(run: Run, wrong: Wrong, scope: Scope) -> bool:
@@ -114,7 +115,9 @@ def with_full_precision(run: Run, found: Audit, scope: Scope) -> tuple[Audit, bo
     nodes = [name for each in reduced for name in each.region.nodes]
     if not nodes or (full := run.runtime.in_full_precision()) is None:
         return found, not nodes
-    again = audit_with(run, using(full), nodes, scope)
+    # A coarse format's allowance may also have been too wide to judge a fused region by.
+    unjudged = [name for each in found.findings if isinstance(each, Unknown) for name in each.region.nodes]
+    again = audit_with(run, using(full), nodes + unjudged, scope)
     hidden = [dataclasses.replace(wrong, confirmed=True) for wrong in again.wrong]
     is_still_reduced = any(isinstance(each, Right) and each.own and each.own.format for each in again.findings)
     return found.with_findings(hidden), again.clears(nodes) and not is_still_reduced

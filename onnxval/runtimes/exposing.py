@@ -164,7 +164,7 @@ def _same(a: Value, b: Value) -> bool:
 
 
 def _computed(graph: ir.Graph) -> list[str]:
-    varying, names = {value for value in graph.inputs if not value.is_initializer()}, []
+    varying, names = {value for value in graph.inputs if not value.is_initializer()}, list[str]()
     for node in graph:
         if not varying.isdisjoint(reads(node)) or any(value.is_graph_output() for value in node.outputs):
             varying.update(node.outputs)

@@ -7,6 +7,7 @@ import pytest
 
 import onnxval
 from graphs import normal, parse
+from onnxval.load.model import load_model
 from onnxval.runtimes import Provider, parse_provider
 from onnxval.runtimes.openvino.runtime import OpenVinoRuntime, core
 from onnxval.testing import assert_conforms
@@ -92,8 +93,10 @@ def test_what_it_cannot_do_is_an_error():
         parse_provider("openvino:precision=tf32")
     with pytest.raises(onnxval.ProviderError, match="has no device NOWHERE"):
         Provider(parse_provider("openvino:device=nowhere"))
-    failure = compare(parse("(float[2] x) => (float[2] y) { y = local.Odd(x) }"), "openvino", {"x": normal(2)}).failure
-    assert (failure.kind, "local.Odd" in failure.message) == ("unsupported", True)
+    with pytest.raises(onnxval.ProviderError, match=r"^No conversion rule found for operations: local\.Odd$"):
+        Provider(parse_provider("openvino")).load(
+            load_model(parse("(float[2] x) => (float[2] y) { y = local.Odd(x) }"))
+        )
     assert parse_provider("OpenVINOExecutionProvider:precision=FP16").execution_options == {"precision": "FP16"}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 _NOT_WORK = ("Const", "Reorder", "Input", "Output")
 # OpenVINO moves factors across these, after which their outputs are no longer those of the graph.
 _MOVES_DATA = ("Reshape", "Transpose")
+_CONTROL_FLOW = ("If", "Loop", "TensorIterator")
 _PRODUCTS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul")
 
 
@@ -53,6 +54,9 @@ class KernelMap:
                 written = kernel.output_precisions[min(output.get_index(), len(kernel.output_precisions) - 1)]
                 read = {self._precision_of(target.get_node()) for target in output.get_target_inputs()}
                 self.ends |= dict.fromkeys(output.get_names(), read.pop() if read in ({"bf16"}, {"f16"}) else written)
+        # A node with subgraphs is judged on its own, so nothing that it reads can be left to a fused region.
+        for node in (each for each in operations.values() if each.get_type_name() in _CONTROL_FLOW):
+            self.ends = {name: "f32" for each in node.input_values() for name in each.get_names()} | self.ends
 
     def _precision_of(self, node: Any) -> str | None:
         """An operation that was folded into the one after it goes by that."""
@@ -68,7 +72,7 @@ class KernelMap:
         if kernel.members[-1] is not None:
             return list(_dequantized(self._operations[known[-1]]).outputs())
         # It ends in a rewrite, such as a HardSwish made of four operations. That reaches to the next kernel.
-        reached, stack = {}, [self._operations[known[-1]]]
+        reached, stack = dict[str, Any](), [self._operations[known[-1]]]
         while stack:
             node = stack.pop()
             if reached.setdefault(node.get_friendly_name(), node) is node:
