@@ -51,7 +51,7 @@ class OpenVinoSession(ExposingSession):
         with _explained_errors():
             model, positions = self._with_outputs(exposed)
             compiled = self._latest = core().compile_model(model, self.runtime.device, self.runtime.config)
-        if not exposed:
+        if not exposed and self.runtime.fuses:
             self._map = KernelMap(kernels_of(compiled, self._operations), self._operations)
         fed = [(port, port.get_names()) for port in compiled.inputs]
         # A float16 tensor inside the graph stays in float32, as the kernels that read it had it.
@@ -83,13 +83,14 @@ class OpenVinoSession(ExposingSession):
     def _tapped(self, output: Any, written_as: str | None) -> Any:
         targets = list(output.get_target_inputs())
         others = [each for each in targets if not self._map.sums_in_place(each.get_node(), output)]
-        if others and len(others) < len(targets):
-            # The sum stays fused only if all other readers lead up to it. So they read a copy, and that is tapped.
-            output = ov.opset13.maximum(output, output).output(0)
-            for target in others:
-                target.replace_source_output(output)
         if not output.get_element_type().is_real():
             return output
+        if not self.runtime.fuses:
+            # An output stops the fusion of kernels, but only another operation stops a rewrite's pattern matching.
+            _copy_for([each for each in targets if each.get_node().get_type_name() != "Result"], output)
+        elif others and len(others) < len(targets):
+            # The sum stays fused only if all other readers lead up to it. So they read a copy, and that is tapped.
+            output = _copy_for(others, output)
         # Asking for float32 would move the kernel itself to float32.
         wanted = _REAL.get(written_as or "", ov.Type.f32)
         return output if output.get_element_type() == wanted else ov.opset13.convert(output, wanted).output(0)
@@ -118,6 +119,14 @@ class OpenVinoSession(ExposingSession):
         super().close()
         self._latest = self._read = None
         self._scratch.cleanup()
+
+
+def _copy_for(readers: list[Any], output: Any) -> Any:
+    """These read a copy, made in a way that OpenVINO does not see through."""
+    copy = ov.opset13.maximum(output, output).output(0)
+    for reader in readers:
+        reader.replace_source_output(copy)
+    return copy
 
 
 def _drop_identities(model: Any) -> None:
