@@ -5,7 +5,6 @@ from collections import defaultdict
 
 import torch
 
-from onnxval.arithmetic import Arithmetic
 from onnxval.errors import ProviderError
 from onnxval.interpreter.run import Interpreter
 from onnxval.numerics.convert import to_numpy
@@ -64,8 +63,9 @@ class Scripted(Runtime):
     def in_full_precision(self):
         return self.with_options({"tf32": "off"}) if self.tf32 and "tf32" not in self.options else None
 
-    def reduced_arithmetic(self, quantized, halves):
-        return [Arithmetic(tf32=True)] if self.in_full_precision() else []
+    @property
+    def precision(self):
+        return "tf32" if self.in_full_precision() else "f32"
 
 
 class _Session(Session):

@@ -47,11 +47,14 @@ def widen(tensor: Tensor) -> Tensor:
 def true_float32() -> Iterator[None]:
     """Forbid TF32 in torch's CUDA matrix products, whatever the process has chosen."""
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    # torch 2.9 replaced the switch, and objects if both are used.
+    switch, off = ("fp32_precision", "ieee") if hasattr(matmul, "fp32_precision") else ("allow_tf32", False)
+    before = getattr(matmul, switch)
+    setattr(matmul, switch, off)
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        setattr(matmul, switch, before)
 
 
 def as_given(function: Callable[..., Any], inputs: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:

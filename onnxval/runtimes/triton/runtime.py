@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # The option that says which of the user's kernels apply: all must run, those that fit, or those for single operators.
 USER_OPTION = "user"
 
+_OLDEST = (3, 6)
+
 
 class TritonRuntime(Runtime):
     known_options: ClassVar = {"kernels": ("default", "all"), "cpu": None, USER_OPTION: ("all", "fitting", "operators")}
@@ -68,9 +70,11 @@ class TritonRuntime(Runtime):
             os.environ["TRITON_INTERPRET"] = "1"
         self.is_compiled = os.environ.get("TRITON_INTERPRET") != "1"
         try:
-            importlib.import_module("triton")
+            found = importlib.import_module("triton").__version__
         except ImportError as error:
             raise ProviderError(f"Triton cannot be imported ({error}): reinstall it", "unavailable") from error
+        if tuple(map(int, found.split(".")[:2])) < _OLDEST:
+            raise ProviderError(f"Triton {found} is too old: the kernels need 3.6, as in torch 2.10", "unavailable")
         self.user = None if self.kernels is None else kernels_from(self.kernels)
 
     def info(self) -> dict[str, str]:
