@@ -38,7 +38,7 @@ def is_conversion(trial: Trial) -> bool:
 def blame_narrowing(trial: Trial, results: Results, experiment: bool) -> tuple[Divergence, str] | None:
     """The node to blame for the changed results, and a sentence on the cause. None if the twin gives no clue."""
     trial.announce("finding the roundings that changed the results")
-    conversion = Conversion(trial.reference.model, trial.candidate.model, trial.pairing)
+    conversion = Conversion(trial.reference.model, trial.candidate.model)
     if not conversion.parts:
         return None
     try:
@@ -86,10 +86,9 @@ class _Search:
 
     def _narrowed_down(self, name: str) -> tuple[str, list[Damage]]:
         """Converting a node rounds its inputs too. One that does the harm also does so when its maker is converted."""
-        damages, parts = self._damages[name], self._conversion.parts
+        damages, makers = self._damages[name], self._conversion.makers
         if damages and damages[0].size > _RUINED:
             return name, damages
-        makers = {value.name: maker for maker, part in parts.items() for value in part.outputs}
         for damage in (each for each in damages if makers.get(each.tensor, name) != name):
             if self._share([makers[damage.tensor]]) >= _ALIKE * self._share([name]):
                 return makers[damage.tensor], [damage]

@@ -13,7 +13,7 @@ from onnxval.load.lineage import upstream
 from onnxval.load.model import Model, reads
 from onnxval.ops import Trait, op_of
 from onnxval.ops.oracle import HALF_TYPES
-from onnxval.pairing.graphs import Pairing, constant_values
+from onnxval.pairing.graphs import Pairing, constant_values, pair_graphs
 from onnxval.runtimes.ort.converters import quantizable_operators
 from onnxval.runtimes.outline import outline
 from onnxval.runtimes.tensor_types import tensor_types
@@ -51,8 +51,9 @@ class Conversion:
     `parts` are the narrowed ones, in the graph's order, by the name of their main node.
     """
 
-    def __init__(self, reference: Model, twin: Model, pairing: Pairing):
+    def __init__(self, reference: Model, twin: Model):
         self.reference, self.twin = reference, twin
+        pairing = pair_graphs(reference.graph, twin.graph, twins=True)
         self.constants = constant_values(reference.graph) | constant_values(twin.graph)
         self._types = _types_of(reference) | _types_of(twin)
         own = {(node.name, node.op_type) for node in reference.graph}
@@ -89,6 +90,11 @@ class Conversion:
 
     def is_half(self, value: ir.Value) -> bool:
         return any(self.type_of(version) in HALF_TYPES for version in self.versions.get(value, ()))
+
+    @property
+    def makers(self) -> dict[str, str]:
+        """For each tensor that a narrowed part makes, that part."""
+        return {value.name or "": name for name, part in self.parts.items() for value in part.outputs}
 
     @property
     def has_halves(self) -> bool:

@@ -19,8 +19,7 @@ from onnxval.files import atomic_path
 from onnxval.load.model import Model, load_model, save_model
 from onnxval.ops import Trait, op_of
 from onnxval.pairing.conversion import Conversion, is_narrow
-from onnxval.pairing.graphs import pair_graphs
-from onnxval.pairing.splice import nodes_kept
+from onnxval.pairing.splice import keeping, nodes_kept
 from onnxval.pipeline.data_set import DataSet
 from onnxval.pipeline.request import Request
 from onnxval.pipeline.running import OpenSides
@@ -59,7 +58,7 @@ class Job:
         conversion = _conversion(original, twin)
         if conversion.has_halves:
             checker.candidates = [(provider, strictest(runtime)) for provider, runtime in checker.candidates]
-        search = Search(conversion, checker, self.scope.budget, self.most_trials, request.announce)
+        search = Search(conversion, checker, self.scratch, self.scope.budget, self.most_trials, request.announce)
         repair = Repair(
             original.name,
             self.to or ("float16" if conversion.has_halves else "int8"),
@@ -77,7 +76,7 @@ class Job:
         if refusal is not None or found.kept is None:
             repair.summary = refusal or ""
             return repair
-        saved = self._saved(search.model(found.kept), output.name)
+        saved = self._saved(keeping(conversion, found.kept), output.name)
         self._measure(repair, {"float32": original, "plain": twin, "repaired": saved}, is_plain=not found.kept)
         _publish(saved, output)
         repair.output = str(output)
@@ -119,8 +118,11 @@ class Job:
         kept, samples = found.kept or [], found.split.searched
         repair.kept = [name for name in conversion.parts if name in kept]
         repair.searched, repair.held_out = search.check(kept, samples), found.held_out
+        makers = conversion.makers
         for name in repair.kept:
-            worst, without = next(iter(search.damages[name]), None), search.without(name, kept, samples)
+            # What a converted node makes is rounded whether or not this one is kept.
+            restored = (each for each in search.damages[name] if makers.get(each.tensor, name) in kept)
+            worst, without = next(restored, None), search.without(name, kept, samples)
             damage = f"{worst.tensor} {worst.description}" if worst else None
             repair.reasons[name] = Reason(
                 conversion.parts[name].main.op_type, damage, without.summary if without else None
@@ -162,7 +164,7 @@ def _conversion(original: Model, twin: Model) -> Conversion:
             original = load_model(onnx.version_converter.convert_version(ir.to_proto(original.onnx), theirs))
         except (RuntimeError, onnx.version_converter.ConvertError) as error:
             raise InputError(f"{original.name} cannot be brought from opset {ours} to the twin's {theirs}") from error
-    conversion = Conversion(original, twin, pair_graphs(original.graph, twin.graph, twins=True))
+    conversion = Conversion(original, twin)
     if not conversion.parts:
         raise InputError(f"no node of {original.name} is quantized or in half precision in the twin: nothing to repair")
     return conversion

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 
 from onnxval.experiments.damages import damages_by_part
 from onnxval.experiments.minimise import pruned, shortest_prefix
-from onnxval.load.model import Model
 from onnxval.numerics.damage import NOTABLE, Damage
 from onnxval.pairing.conversion import Conversion
-from onnxval.pairing.splice import keeping
 from onnxval.repairs.checking import Checker
 from onnxval.repairs.result import Check
+from onnxval.repairs.trial_models import TrialModels
 
 # How many of the most damaged nodes are tried, before effects are measured.
 _FIRST_GUESSES = 1, 4, 16
@@ -29,22 +29,26 @@ class Search:
     """
 
     def __init__(
-        self, conversion: Conversion, checker: Checker, budget: int, most_trials: int, announce: Callable[[str], None]
+        self,
+        conversion: Conversion,
+        checker: Checker,
+        scratch: Path,
+        budget: int,
+        most_trials: int,
+        announce: Callable[[str], None],
     ):
         self._conversion, self._checker, self._budget, self._announce = conversion, checker, budget, announce
+        self._models = TrialModels(conversion, scratch)
         self._most_trials, self.trials = most_trials, 0
         self._checks: dict[tuple[frozenset[str], tuple[int, ...]], Check] = {}
         self._ranking: list[str] | None = None
         self.damages: dict[str, list[Damage]] = {}
 
-    def model(self, kept: Collection[str]) -> Model:
-        return keeping(self._conversion, kept) if kept else self._conversion.twin
-
     def check(self, kept: Collection[str], samples: Sequence[int], in_full: bool = False) -> Check:
         key = frozenset(kept), tuple(samples)
         if key not in self._checks:
             self._count(f"{len(kept):,} of {len(self._conversion.parts):,} nodes in float32")
-            self._checks[key] = self._checker.check(self.model(kept), samples, in_full)
+            self._checks[key] = self._checker.check(self._models.keeping(kept), samples, in_full)
         return self._checks[key]
 
     def without(self, name: str, kept: Collection[str], samples: Sequence[int]) -> Check | None:
@@ -101,7 +105,7 @@ class Search:
 
         def measured(group: list[str]) -> tuple[float, list[str]]:
             self._count(f"the effect of converting {len(group):,} nodes alone")
-            return -self._checker.effect(self.model(set(parts) - set(group)), worst), group
+            return -self._checker.effect(self._models.keeping(set(parts) - set(group)), worst), group
 
         waiting, single = [(0.0, parts)], list[tuple[float, list[str]]]()
         for _ in range(_MOST_SPLITS):

@@ -17,7 +17,6 @@ from onnxval.cli import main
 from onnxval.experiments.minimise import pruned
 from onnxval.load.model import load_model
 from onnxval.pairing.conversion import Conversion
-from onnxval.pairing.graphs import pair_graphs
 from onnxval.pairing.splice import keeping
 from onnxval.repairs import measuring
 
@@ -40,7 +39,7 @@ def test_any_nodes_can_be_put_back_and_all_of_them_give_the_original(tmp_path, f
     twins = {"float16": lambda: half(head(), keep_io_types=True), "dynamic": lambda: quantized(head(), tmp_path)}
     twin = twins.get(form, lambda: quantized(head(), tmp_path, FEATURES, form))()
     original, twin = load_model(head()), load_model(twin)
-    conversion = Conversion(original, twin, pair_graphs(original.graph, twin.graph, twins=True))
+    conversion = Conversion(original, twin)
     names, expected = list(conversion.parts), run(head(), FEATURES)
     assert {"stem", "box_head", "score_head"} <= set(names)
     for kept in ([], names[::2], names[1::2], *([name] for name in names)):
