@@ -20,7 +20,7 @@ from typing import Any
 
 import click
 import onnx
-from onnxconverter_common import auto_convert_mixed_precision
+from onnxconverter_common import auto_convert_mixed_precision, float16
 
 import onnxval
 from onnxval.load.model import load_model
@@ -44,7 +44,16 @@ def by_onnxval(model: str, sample: dict[str, Any], output: Path, gate: dict[str,
     return len(found.kept), found.trials
 
 
+def without_round_trips(graph: onnx.GraphProto) -> None:
+    """In place of the converter's own step, which in 1.16.0 crashes where a kept node's output has several readers."""
+    casts = [node for node in graph.node if node.op_type == "Cast"]
+    narrowed = {node.output[0]: node.input[0] for node in casts if node.attribute[0].i == onnx.TensorProto.FLOAT16}
+    for node in (node for node in casts if node.attribute[0].i == onnx.TensorProto.FLOAT):
+        node.input[0] = narrowed.get(node.input[0], node.input[0])
+
+
 def by_converter(model: str, sample: dict[str, Any], output: Path, gate: dict[str, Any]) -> tuple[int, int]:
+    float16.remove_unnecessary_cast_node = without_round_trips
     with contextlib.redirect_stdout(io.StringIO()) as log, warnings.catch_warnings(action="ignore"):
         converted = auto_convert_mixed_precision(onnx.load(model), sample, None, gate["rtol"], gate["atol"], True)
     onnx.save(converted, output)
