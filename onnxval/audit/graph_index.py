@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -85,9 +86,12 @@ class GraphIndex:
         return found
 
     def random_node_behind(self, output: str) -> str | None:
-        random = [name for name, indexed in self.nodes.items() if is_random(indexed.node)]
-        feeding = self.feeding([output]) if random else set()
-        return next((name for name in random if name in feeding), None)
+        feeding = self.feeding([output]) if self._random else set()
+        return next((name for name in self._random if name in feeding), None)
+
+    @functools.cached_property
+    def _random(self) -> list[str]:
+        return [name for name, indexed in self.nodes.items() if is_random(indexed.node)]
 
 
 def _kind(node: ir.Node, read: set[str | None]) -> str | None:

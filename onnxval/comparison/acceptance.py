@@ -88,7 +88,8 @@ def _min_recall(least: float, totals: Totals | None, counts_moved: bool) -> Gate
         return GateResult("min-recall", least, None, False, "the reference detects nothing in any sample")
     survivors = totals.kept if counts_moved else totals.matched
     recall = survivors / totals.reference
-    text = f"{survivors:,} of {count(totals.reference, totals.unit)} survive ({percent(recall)})"
+    verb = "agree" if totals.unit == "top-1 class" else "survive"
+    text = f"{survivors:,} of {count(totals.reference, totals.unit)} {verb} ({percent(recall)})"
     return GateResult("min-recall", least, recall, recall >= least, text)
 
 

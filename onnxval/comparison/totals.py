@@ -96,11 +96,11 @@ def _cause(summary: Summary, sample: int, origin: str | None) -> str:
         is_whole = sample in summary.flipped - summary.drifted
         text = f"a close call on {_decision(decision)} went the other way{'' if is_whole else ', among other changes'}"
     elif decision is not None:
-        text = f"values far apart, not a close call, decided {_decision(decision)}"
+        text = f"{_decision(decision)} went the other way, because the values are far apart"
+    elif result.unit == "detection" and not any(result.counts[1:]):
+        text = "the detections are the same, but scores or other numbers differ by more than the tolerance"
     elif not (sample in summary.drifted and summary.audited):
         return NOT_TRACED if origin is None else f"{origin}; {NOT_TRACED}"
-    elif result.unit == "detection" and not any(result.counts[1:]):
-        text = "the same detections, but their scores or other numbers differ by more than the tolerance"
     else:
         text = "the numbers drifted apart, and no single decision was found to blame"
     return text if origin is None else f"{origin}, then {text}"

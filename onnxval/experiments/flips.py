@@ -51,7 +51,8 @@ class FlipSearch:
         flipped = {self._top(selection.name) for selection in decisions.selections}
         later = self._index.descendants(flipped)
         self._forcing = Forcing(trial, decisions.rows | decisions.steps)
-        self._steps, self._chosen = list(decisions.steps), decisions.rows
+        self._steps, self._stepped, self._chosen = list(decisions.steps), decisions.steps, decisions.rows
+        self._with_one_step: dict[tuple[object, ...], Results] = {}
         self._most_runs = _MOST_RUNS_IN_FULL if in_full else _MOST_RUNS
         self._searches: dict[str, list[tuple[str, SingleFlipSearch]]] = {}
         # The nodes whose choice of rows can be forced, in the graph's order.
@@ -105,7 +106,7 @@ class FlipSearch:
             chosen = self._among_selections([flip for flip in flips if flip.node in choosing], persists, change)
             if chosen is not None and chosen.flip.close:
                 return chosen
-            return self._among_steps([flip for flip in flips if flip.node not in choosing], persists) or chosen
+            return self._among_steps([flip for flip in flips if flip.node not in choosing], persists, change) or chosen
         except ProviderError as error:
             if not self._experiment:
                 raise
@@ -138,7 +139,7 @@ class FlipSearch:
             found = _example(change, [flip for flip in untested if flip.node == (near or [untested[-1].node])[-1]])
         return Decider(found, confirmed=False)
 
-    def _among_steps(self, flips: list[Flip], persists: Persists) -> Decider | None:
+    def _among_steps(self, flips: list[Flip], persists: Persists, change: Change | None) -> Decider | None:
         steps = [name for name in self._steps if any(flip.node == name for flip in flips)]
         if self._experiment and steps and not persists(self._forcing.results(self._rows + steps)):
             deciding = shortest_prefix(steps, lambda nodes: not persists(self._forcing.results(self._rows + nodes)))
@@ -146,10 +147,30 @@ class FlipSearch:
             forced = flips if len(deciding) == 1 else self._flips_with_steps_forced
             here = [flip for flip in forced if flip.node == deciding[-1]]
             is_close = all(flip.close for flip in forced if flip.node in deciding)
-            return Decider(here[0], confirmed=True) if here and is_close else None
+            if not (here and is_close):
+                return None
+            found = self._step_that_mattered(deciding, here, persists) if change else None
+            return Decider(found or _example(change, here), confirmed=True)
         untested = (flip for flip in flips if not (self._experiment and flip.node in steps))
         jumps = (flip for flip in untested if _all_close(flips, flip.node) and self._jumps(flip.node))
         return next((Decider(flip, confirmed=False) for flip in jumps), None)
+
+    def _step_that_mattered(self, deciding: list[str], flips: list[Flip], persists: Persists) -> Flip | None:
+        """The flip of the last of these nodes that, undone alone, brings the result back."""
+        if len(flips) == flips[0].count == 1:
+            return flips[0]
+        ((tensor, theirs),) = self._stepped[deciding[-1]].items()
+        forced = self._rows + deciding
+        own = self._forcing.own(forced).get(tensor)
+        for flip in flips if own is not None and own.shape == theirs.shape else ():
+            key, element = (flip.node, *flip.element), tuple(flip.element)
+            if key not in self._with_one_step and len(element) == theirs.ndim and np.less(element, theirs.shape).all():
+                value = np.array(own)
+                value[element] = theirs[element]
+                self._with_one_step[key] = self._forcing.results_of(self._forcing.run(forced, {tensor: value}))
+            if key in self._with_one_step and not persists(self._with_one_step[key]):
+                return flip
+        return None
 
     @functools.cached_property
     def _flips_with_steps_forced(self) -> list[Flip]:
@@ -185,7 +206,7 @@ class FlipSearch:
 
     def _searches_at(self, top: str) -> Iterator[tuple[str, SingleFlipSearch]]:
         forced = [name for name in self._rows if self._position(name) <= self._position(top)]
-        own = self._forcing.run(forced).outputs or {}
+        own = self._forcing.own(forced)
 
         def results_with(tensor: str, value: Value) -> Results:
             return self._forcing.results_of(self._forcing.run(forced, {tensor: value}))

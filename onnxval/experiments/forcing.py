@@ -26,6 +26,7 @@ class Forcing:
     def __init__(self, trial: Trial, decided: Mapping[str, Mapping[str, Value]]):
         self._trial, self._decided = trial, decided
         self._results: dict[frozenset[str], Results] = {}
+        self._own: dict[frozenset[str], Mapping[str, Value]] = {}
 
     def run(self, nodes: Collection[str], instead: Mapping[str, Value] | None = None) -> Run:
         """Each of these nodes still runs, so its own choice can be seen; its consumers read the reference's.
@@ -39,6 +40,12 @@ class Forcing:
         if (key := frozenset(nodes)) not in self._results:
             self._results[key] = self.results_of(self.run(nodes))
         return self._results[key]
+
+    def own(self, nodes: Collection[str]) -> Mapping[str, Value]:
+        """What these nodes decide themselves, by tensor, when all of them are forced."""
+        if (key := frozenset(nodes)) not in self._own:
+            self._own[key] = self.run(nodes).outputs or {}
+        return self._own[key]
 
     def results_of(self, run: Run) -> Results:
         names = zip(self._trial.candidate.model.outputs, run.model.outputs, strict=False)

@@ -14,8 +14,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from onnxval.views.text import plain
 
 _SECONDS_BETWEEN_LINES = 15
-# An estimate is shown once an activity has gone on for this long.
-_SECONDS_TO_ESTIMATE = 3
+# An estimate is shown once an activity has gone on for this long and this many steps. The first is often slow.
+_SECONDS_TO_ESTIMATE, _STEPS_TO_ESTIMATE = 3, 3
 
 
 class _Notices(logging.Handler):
@@ -38,7 +38,7 @@ class _Meter:
         if activity != self._activity or done < self._done_then:
             self._activity, self._since, self._done_then = activity, now, done
         text = activity + (f": {done:,} of {total:,}" if total else f": {done:,}" if done else "")
-        if total and done > self._done_then and now - self._since > _SECONDS_TO_ESTIMATE:
+        if total and done - self._done_then >= _STEPS_TO_ESTIMATE and now - self._since > _SECONDS_TO_ESTIMATE:
             left = (total - done) * (now - self._since) / (done - self._done_then)
             text += f", about {timedelta(seconds=round(left))} left"
         return text

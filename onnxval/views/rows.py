@@ -35,7 +35,10 @@ def _file_names(report: Report) -> tuple[str, str] | None:
 
 def outcome(report: Report, comparison: Comparison) -> str:
     is_let_pass = comparison.accepted and not report.exit_code_of(comparison)
-    return f"PASS ({comparison.verdict.upper()})" if is_let_pass else comparison.verdict.upper()
+    verdict, coverage = comparison.verdict, comparison.coverage
+    is_unchecked = coverage.nodes and not coverage.judged and verdict not in ("fault", "error", "inconclusive")
+    word, *remarks = ["PASS"] * is_let_pass + [verdict.upper()] + ["results only"] * bool(is_unchecked)
+    return f"{word} ({', '.join(remarks)})" if remarks else word
 
 
 def run_rows(report: Report, limit: int | None) -> list[Row]:

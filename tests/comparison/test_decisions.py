@@ -207,3 +207,15 @@ def test_the_proposal_that_mattered_is_found_among_many_flips(chooser, most):
     (change,) = found.detections.changes
     assert (found.verdict, change.decision.node[-6:], change.confirmed) == ("flip", "choose", True)
     assert change.decision.element[-1] == accepted and "such as" not in change.description
+
+
+def test_each_moved_box_gets_the_rounding_that_moved_it():
+    text = """(float[4,4] squares, float[4] given) => (float[4,4] boxes, float[4] scores) {
+        edges = Sqrt(squares)  [up] whole = Ceil(edges)  boxes = Mul(whole, eight)  scores = Abs(given) }"""
+    inputs = {"squares": BOXES[0] ** 2, "given": np.float32([0.9, 0.8, 0.7, 0.6])}
+    sides = ["cpu", Scripted(changes={"edges": lambda y, call: one_ulp_up(y).where((y == 10) | (y == 50), y)})]
+    inputs["squares"][[0, 2], 3] -= 1
+    model = parse(text, eight=np.float32(8))
+    (found,) = onnxval.compare(model, sides, inputs, detections="boxes").comparisons
+    assert found.verdict == "flip"
+    assert [each.decision.element for each in found.detections.changes] == [[0, 2], [2, 2]]
