@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from onnxval.experiments.minimise import shortest_prefix
 from onnxval.experiments.single_flip import SingleFlipSearch
 from onnxval.experiments.trial import Trial
 from onnxval.load.model import Value
-from onnxval.ops.flips import choice_of
+from onnxval.ops.flips import choice_of, rounding_choice
 from onnxval.pairing.trace import Trace
 from onnxval.report import Change, Flip
 
@@ -50,9 +50,8 @@ class FlipSearch:
         decisions = trace.decisions
         flipped = {self._top(selection.name) for selection in decisions.selections}
         later = self._index.descendants(flipped)
-        self._forcing = Forcing(trial, decisions.rows | decisions.steps)
-        self._steps, self._stepped, self._chosen = list(decisions.steps), decisions.steps, decisions.rows
-        self._with_one_step: dict[tuple[object, ...], Results] = {}
+        self._steps, self._decided = list(decisions.steps), decisions.rows | decisions.steps
+        self._forcing = Forcing(trial, self._decided)
         self._most_runs = _MOST_RUNS_IN_FULL if in_full else _MOST_RUNS
         self._searches: dict[str, list[tuple[str, SingleFlipSearch]]] = {}
         # The nodes whose choice of rows can be forced, in the graph's order.
@@ -149,28 +148,11 @@ class FlipSearch:
             is_close = all(flip.close for flip in forced if flip.node in deciding)
             if not (here and is_close):
                 return None
-            found = self._step_that_mattered(deciding, here, persists) if change else None
+            found = self._by_undoing(here, persists, deciding) if change else None
             return Decider(found or _example(change, here), confirmed=True)
         untested = (flip for flip in flips if not (self._experiment and flip.node in steps))
         jumps = (flip for flip in untested if _all_close(flips, flip.node) and self._jumps(flip.node))
         return next((Decider(flip, confirmed=False) for flip in jumps), None)
-
-    def _step_that_mattered(self, deciding: list[str], flips: list[Flip], persists: Persists) -> Flip | None:
-        """The flip of the last of these nodes that, undone alone, brings the result back."""
-        if len(flips) == flips[0].count == 1:
-            return flips[0]
-        ((tensor, theirs),) = self._stepped[deciding[-1]].items()
-        forced = self._rows + deciding
-        own = self._forcing.own(forced).get(tensor)
-        for flip in flips if own is not None and own.shape == theirs.shape else ():
-            key, element = (flip.node, *flip.element), tuple(flip.element)
-            if key not in self._with_one_step and len(element) == theirs.ndim and np.less(element, theirs.shape).all():
-                value = np.array(own)
-                value[element] = theirs[element]
-                self._with_one_step[key] = self._forcing.results_of(self._forcing.run(forced, {tensor: value}))
-            if key in self._with_one_step and not persists(self._with_one_step[key]):
-                return flip
-        return None
 
     @functools.cached_property
     def _flips_with_steps_forced(self) -> list[Flip]:
@@ -188,15 +170,18 @@ class FlipSearch:
                 return self._listed(flip, selection.name)
         return None
 
-    def _by_undoing(self, flips: list[Flip], persists: Persists) -> Flip | None:
-        """The flip that mattered, where later stages have so changed the detection that it cannot be recognised."""
+    def _by_undoing(self, flips: list[Flip], persists: Persists, steps: Sequence[str] = ()) -> Flip | None:
+        """The flip that mattered, where later stages have so changed the detection that it cannot be recognised.
+
+        If it is a rounding, `steps` are the roundings to force, its own last.
+        """
         if len(flips) == flips[0].count == 1:
             return None
         top = self._top(flips[0].node)
         try:
             if top not in self._searches:
                 self._trial.announce("finding the deciding flip")
-                self._searches[top] = list(self._searches_at(top))
+                self._searches[top] = list(self._searches_at(top, steps))
             with np.errstate(all="ignore"):
                 found = ((name, search.flip(persists)) for name, search in self._searches[top])
                 return next((self._listed(flip, name) for name, flip in found if flip), None)
@@ -204,16 +189,22 @@ class FlipSearch:
             self._searches[top] = []
             return None
 
-    def _searches_at(self, top: str) -> Iterator[tuple[str, SingleFlipSearch]]:
-        forced = [name for name in self._rows if self._position(name) <= self._position(top)]
+    def _searches_at(self, top: str, steps: Sequence[str]) -> Iterator[tuple[str, SingleFlipSearch]]:
+        decisions, find = self.trace.decisions, rounding_choice if steps else choice_of
+        if steps:
+            # Behind another flipped rounding, the values that were seen are not those of the forced run.
+            forced, seen = [*self._rows, *steps], [decisions.small_steps.get(top)] * (len(steps) == 1)
+        else:
+            forced = [name for name in self._rows if self._position(name) <= self._position(top)]
+            seen = [each for each in decisions.selections if self._top(each.name) == top]
         own = self._forcing.own(forced)
 
         def results_with(tensor: str, value: Value) -> Results:
             return self._forcing.results_of(self._forcing.run(forced, {tensor: value}))
 
-        for selection in (each for each in self.trace.decisions.selections if self._top(each.name) == top):
-            choice = choice_of(selection.node, *selection.sides)
-            for tensor, theirs in self._chosen.get(top, {}).items():
+        for selection in filter(None, seen):
+            choice = find(selection.node, *selection.sides)
+            for tensor, theirs in self._decided.get(top, {}).items():
                 if choice is not None and tensor in own:
                     run = functools.partial(results_with, tensor)
                     yield selection.name, SingleFlipSearch(choice, (theirs, own[tensor]), run, self._most_runs)
@@ -248,6 +239,7 @@ def _realigned(trace: Trace, aligned: Trace | None, later: set[str]) -> Trace:
         near_flips=near_flips + [flip for flip in forced.near_flips if flip.node in later],
         selections=[s for s in own.selections if s.name not in later]
         + [s for s in forced.selections if s.name in later],
+        small_steps={name: each for name, each in own.small_steps.items() if name not in later},
     )
     gaps = trace.gaps | {name: gap for name, gap in aligned.gaps.items() if name in later}
     return dataclasses.replace(trace, decisions=decisions, gaps=gaps)

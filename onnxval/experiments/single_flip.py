@@ -67,7 +67,7 @@ class SingleFlipSearch:
             known = groups.get(key, _Undo(flip=flip))
             groups[key] = _Undo(known.entries | {entry}, known.flip)
         undos = list(groups.values())
-        if self._tensors[0].dtype == bool:
+        if self._choice.is_elementwise:
             return undos
         entries = self._entries(undos)
         for place, entry in enumerate(theirs):
@@ -101,10 +101,10 @@ class SingleFlipSearch:
 
     def _tensor(self, entries: list[Entry]) -> Array:
         theirs, ours = self._choice.entries
-        if self._tensors[0].dtype == bool:
-            mask = self._tensors[1].copy()
-            mask.flat[[at for (at,) in ours]], mask.flat[[at for (at,) in entries]] = False, True
-            return mask
+        if self._choice.is_elementwise:
+            tensor, undone = self._tensors[1].copy(), [at for (at,) in entries]
+            tensor.flat[undone] = self._tensors[0].flat[undone]
+            return tensor
         places = {entry: place for place, entry in enumerate([*theirs, *ours])}
         taken = np.array([places[entry] for entry in entries], np.int64)
         return np.concatenate(self._tensors, self._axis).take(taken, self._axis)
@@ -119,11 +119,9 @@ class SingleFlipSearch:
         """Whether the tensors are the choice itself. That of a node in a branch may have been worked on since."""
         first, second = self._tensors
         sides = zip(self._tensors, self._choice.entries, strict=True)
-        if first.dtype == bool:
-            flipped = np.flatnonzero(first != second) if first.shape == second.shape else None
-            return flipped is not None and all(
-                [(at,) for at in flipped[tensor.flat[flipped]]] == entries for tensor, entries in sides
-            )
+        if self._choice.is_elementwise:
+            flipped = [at for (at,) in self._choice.entries[0]]
+            return first.shape == second.shape and np.array_equal(np.flatnonzero(first != second), flipped)
         axis = self._axis if first.ndim == second.ndim else None
         return axis is not None and all(
             [row.flat[-1] for row in np.moveaxis(tensor, axis, 0)] == [entry[-1] for entry in entries]

@@ -167,10 +167,8 @@ def _locate(detection: Detection, keeper: int, node: ir.Node, reference: Observe
 
 
 def _choice(node: ir.Node, reference: Observed, candidate: Observed) -> Choice:
-    positions = _flipped(node, reference, candidate)
-    is_theirs = _outcome(node, reference).flat[positions].astype(bool)
-    theirs, ours = ([(at,) for at in positions[marks].tolist()] for marks in (is_theirs, ~is_theirs))
-    return Choice((theirs, ours), lambda entry, _: _flip_at(node, reference, candidate, entry[0]))
+    flipped = [(at,) for at in _flipped(node, reference, candidate).tolist()]
+    return Choice((flipped, []), lambda entry, _: _flip_at(node, reference, candidate, entry[0]), is_elementwise=True)
 
 
 _TEST = Decision(_flips, selects_rows=True, locate=_locate, choice=_choice)

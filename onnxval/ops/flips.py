@@ -19,6 +19,7 @@ __all__ = [
     "find_near_flips",
     "is_decision",
     "locate",
+    "rounding_choice",
     "selects_rows",
 ]
 
@@ -67,6 +68,19 @@ def choice_of(node: ir.Node, reference: Observed, candidate: Observed) -> Choice
     """What the node chose on each side, so that its flips can be undone one at a time."""
     decision = _seen_decision(node, reference, candidate)
     return decision.choice(node, reference, candidate) if decision and decision.choice else None
+
+
+def rounding_choice(node: ir.Node, reference: Observed, candidate: Observed) -> Choice:
+    """The same for a node that rounds each element by itself."""
+    theirs, ours = reference.outputs[0], candidate.outputs[0]
+
+    def flip(entry: Entry, rival: Entry | None) -> Flip | None:
+        output = theirs.copy()
+        output.flat[entry[0]] = ours.flat[entry[0]]
+        found = find_flips(node, reference, Observed(candidate.inputs, [output, *candidate.outputs[1:]]))
+        return found[0] if found and found[0].count == 1 else None
+
+    return Choice(([(at,) for at in np.flatnonzero(theirs != ours).tolist()], []), flip, is_elementwise=True)
 
 
 def derived_outputs(node: ir.Node, position: int, given: ir.Value) -> dict[int, ir.Node]:

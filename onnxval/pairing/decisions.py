@@ -19,11 +19,13 @@ from onnxval.report import Flip
 
 # A sampled element has taken another pixel if it moved this many times as far as any element of the image.
 _JUMP = 4
+# Up to this many elements, such as the boxes' edges, a rounding's values are kept.
+_SMALL_STEP = 1 << 16
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A node that chooses rows and chose others on the candidate, with what each side read and made."""
+    """A node that chose other rows on the candidate, or rounded otherwise, with what each side read and made."""
 
     name: str
     node: ir.Node
@@ -44,6 +46,7 @@ class Decisions:
     selections: list[Selection] = field(default_factory=list)
     rows: dict[str, dict[str, Value]] = field(default_factory=dict)
     steps: dict[str, dict[str, Value]] = field(default_factory=dict)
+    small_steps: dict[str, Selection] = field(default_factory=dict)
 
     def keep_rows(self, step: Step, reference: Step) -> None:
         if flips.selects_rows(step.node) or has_bodies(step.node):
@@ -72,6 +75,8 @@ class Decisions:
             forced = _with_reference_steps(step, *sides)
             self.steps[name] = {step.node.outputs[0].name or "": forced}
             self.budget -= forced.nbytes
+            if forced.size <= _SMALL_STEP and sides[0].inputs[0].shape == forced.shape:
+                self.small_steps[name] = Selection(name, step.node, sides)
 
 
 def _is_discrete(value: Value) -> bool:

@@ -213,9 +213,8 @@ def test_each_moved_box_gets_the_rounding_that_moved_it():
     text = """(float[4,4] squares, float[4] given) => (float[4,4] boxes, float[4] scores) {
         edges = Sqrt(squares)  [up] whole = Ceil(edges)  boxes = Mul(whole, eight)  scores = Abs(given) }"""
     inputs = {"squares": BOXES[0] ** 2, "given": np.float32([0.9, 0.8, 0.7, 0.6])}
-    sides = ["cpu", Scripted(changes={"edges": lambda y, call: one_ulp_up(y).where((y == 10) | (y == 50), y)})]
-    inputs["squares"][[0, 2], 3] -= 1
+    sides = ["cpu", Scripted(changes={"edges": lambda y, call: one_ulp_up(y).where(torch.arange(4) == 2, y)})]
     model = parse(text, eight=np.float32(8))
     (found,) = onnxval.compare(model, sides, inputs, detections="boxes").comparisons
     assert found.verdict == "flip"
-    assert [each.decision.element for each in found.detections.changes] == [[0, 2], [2, 2]]
+    assert [each.decision.element for each in found.detections.changes] == [[row, 2] for row in range(4)]

@@ -85,7 +85,7 @@ def test_a_cure_is_not_claimed_for_a_sample_that_it_misses(monkeypatch):
     assert (found.cure.samples_checked, found.cure.uncured) == (3, ["sample 4"])
     assert "2 of the 3 changed samples then match, but not sample 4" in found.cure.description
     causes = {each.name: each.cause for each in found.changed_samples}
-    assert causes["sample 4"].startswith("the detections are the same") and "not traced" in found.causes[-1].description
+    assert causes["sample 4"].startswith("the detections are the same")
 
 
 def test_a_lost_box_is_worse_than_any_number_of_moved_ones():
@@ -105,6 +105,7 @@ def test_inspecting_nothing_taps_nothing_and_says_so():
     )
     (found,) = report.comparisons
     assert (found.verdict, found.first_divergent, found.origin, found.cure) == ("drift", None, None, None)
+    assert found.causes[0].description.startswith("not traced")
     assert "DRIFT (results only)" in printed(report) and "only the results were compared" in printed(report)
     assert "No node was checked" in (page := html.render(report)) and "found wrong" not in page
 

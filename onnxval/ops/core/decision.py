@@ -42,13 +42,14 @@ Entry: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Choice:
-    """What each side chose, in its order. For a mask, that is the flat positions which only it marked.
+    """What each side chose, in its order. If it `is_elementwise`, the first list has the flat positions that differ.
 
     `flip` gives the decision that left an entry to one side or, with a rival, that ranked the two otherwise.
     """
 
     entries: tuple[list[Entry], list[Entry]]
     flip: Callable[[Entry, Entry | None], Flip | None]
+    is_elementwise: bool = False
 
 
 @dataclass(frozen=True)
