@@ -125,8 +125,8 @@ class FlipSearch:
                 sorted({self._top(flip.node) for flip in flips}, key=self._position), brings_back
             )
             here = [flip for flip in flips if self._top(flip.node) == deciding[-1]]
-            found = self._locate(change, here) or self._by_undoing(here, persists) or _example(change, here)
-            return Decider(found, confirmed=True)
+            own = self._locate(change, here) or self._by_undoing(here, persists)
+            return Decider(own or _example(change, here), confirmed=True)
         # What forcing has cleared stays cleared. Without that experiment, the last choice is the likeliest.
         untested = [flip for flip in flips if self._top(flip.node) not in self._rows]
         if not untested:

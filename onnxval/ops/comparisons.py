@@ -25,7 +25,7 @@ from onnxval.numerics.margins import (
 )
 from onnxval.ops.core.allowances import decided, exact_only, rearranged, step_function
 from onnxval.ops.core.call import Call, distance, total
-from onnxval.ops.core.decision import Choice, Decision, Observed, is_score_of
+from onnxval.ops.core.decision import Choice, Decision, Entry, Observed, is_score_of
 from onnxval.ops.core.element_types import TRITON_FLOATS, covering, indexed, moved, require
 from onnxval.ops.core.estimates import Estimate
 from onnxval.ops.core.formulas import binary_formula, unary_formula
@@ -167,7 +167,7 @@ def _locate(detection: Detection, keeper: int, node: ir.Node, reference: Observe
 
 
 def _choice(node: ir.Node, reference: Observed, candidate: Observed) -> Choice:
-    flipped = [(at,) for at in _flipped(node, reference, candidate).tolist()]
+    flipped: list[Entry] = [(at,) for at in _flipped(node, reference, candidate).tolist()]
     return Choice((flipped, []), lambda entry, _: _flip_at(node, reference, candidate, entry[0]), is_elementwise=True)
 
 

@@ -261,7 +261,7 @@ def _choice(node: ir.Node, reference: Observed, candidate: Observed) -> Choice |
             return ranking.flip(row, entry[0], rival[0], "change places")
         return ranking.flip(row, *exchanges[entry[0]], what=f"compete for the top {first.size}")
 
-    theirs, ours = ([(index,) for index in side[row].tolist()] for side in ranking.chosen)
+    theirs, ours = (list(map(tuple, side[row].reshape(-1, 1).tolist())) for side in ranking.chosen)
     return Choice((theirs, ours), flip)
 
 

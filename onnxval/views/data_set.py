@@ -74,8 +74,11 @@ def _differences(tally: Tally) -> Iterator[str]:
         yield f"scores differ by {tally.mean_score_change:.2g} on average, at most {tally.largest_score_change:.2g}"
 
 
-def causes(comparison: Comparison) -> list[str]:
-    return [f"{count(len(group.samples), 'sample')}: {group.description}" for group in comparison.causes]
+def causes(comparison: Comparison, limit: int | None = None) -> list[str]:
+    groups = [(len(group.samples), group.description) for group in comparison.causes]
+    if limit and len(groups) > limit + 1:
+        groups[limit:] = [(sum(size for size, _ in groups[limit:]), "other causes, or not traced (-v lists them)")]
+    return [f"{count(size, 'sample')}: {description}" for size, description in groups]
 
 
 def suggested_gates(comparison: Comparison) -> str:

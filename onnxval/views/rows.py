@@ -121,7 +121,7 @@ def _reasons(comparison: Comparison, told: list[Change], limit: int | None) -> I
     if comparison.verdict == "drift" and divergent is not None:
         yield f"{_node(divergent)}{where}: {divergent.description}"
     if is_set:
-        yield from (text for _, text in _some([("", text) for text in data_set.causes(comparison)], limit, "causes"))
+        yield from data_set.causes(comparison, limit)
 
 
 def _under(label: str, lines: Iterable[str]) -> list[Row]:
