@@ -175,7 +175,8 @@ class FlipSearch:
 
         If it is a rounding, `steps` are the roundings to force, its own last.
         """
-        if len(flips) == flips[0].count == 1:
+        # A lone flip among the rows kept proves nothing: a swap of two rows, which is not listed, may be what mattered.
+        if steps and len(flips) == flips[0].count == 1:
             return None
         top = self._top(flips[0].node)
         try:

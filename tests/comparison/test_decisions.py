@@ -182,7 +182,9 @@ CHOOSERS = {
 }
 
 
-@pytest.mark.parametrize(("chooser", "most"), [("top k", 6), ("suppression", 6), ("in a branch", 6), ("top k", 1)])
+@pytest.mark.parametrize(
+    ("chooser", "most"), [("top k", 6), ("suppression", 6), ("in a branch", 6), ("suppression", 1)]
+)
 def test_the_proposal_that_mattered_is_found_among_many_flips(chooser, most):
     """Boxes 3 to 5 lose their places to 6 to 8 by one ULP. A second stage moves all, and accepts only box 4."""
     text = f"""(float[1,1,9] logits, float[9,4] all_boxes, float[9] rescored) => (float[N,4] boxes, float[N] scores) {{
@@ -195,8 +197,8 @@ def test_the_proposal_that_mattered_is_found_among_many_flips(chooser, most):
     }}"""
     numbers = {"six": [6], "most": [6], "zero": [0], "flat": [-1], "two": np.int64(2), "taken_count": [most]}
     model = parse(text, overlap=np.float32([0.5]), half=np.float32(0.5), shift=np.float32(500), **numbers)
-    # With one place only, what matters is the order: box 1 overtakes box 0.
-    accepted, raised = (4, [6, 7, 8]) if most == 6 else (0, [1, 6, 7, 8])
+    # With one place only, what matters is the order: box 1 overtakes box 0, and box 6 is a decoy.
+    accepted, raised = (4, [6, 7, 8]) if most == 6 else (0, [1, 6])
     inputs = {
         "logits": np.float32([[[1, 1, 0.9, *[0.25] * 6]]]),
         "all_boxes": np.float32([[20 * at, 0, 20 * at + 10, 10] for at in range(9)]),
