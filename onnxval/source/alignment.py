@@ -50,6 +50,8 @@ class Alignment:
         self.failures: dict[ir.Node, str] = {}
         self.paired = {point for point in captured.points if point.is_input}
         self.forced: set[ir.Value] = set()
+        # The points that some readers of a tensor get in its place.
+        self.detours: set[tuple[ir.Value, Point]] = set()
         self._rerouted: dict[tuple[ir.Node, ir.Value], Any] = {}
         self._start(inputs)
         self._walk(None)
@@ -112,7 +114,7 @@ class Alignment:
         def disturbed(disturbance: Disturbance) -> Any:
             return self.recompute(region, disturb=disturbance).get(value)
 
-        return bool(region) and is_rounding(point.value, self.values[value], disturbed)
+        return bool(region) and is_rounding(point.value, self.values[value], region, disturbed)
 
     def force(self, site: Site, point: Point) -> None:
         """Go on from the module's tensor, although the graph's is another."""
@@ -125,6 +127,7 @@ class Alignment:
             self._walk({site.value})
         else:
             self._rerouted |= {(reader, site.value): tensor for reader in site.readers}
+            self.detours.add((site.value, point))
             self._walk(set(), site.readers)
 
     def cast_for(self, site: Site, point: Point) -> torch.Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxval.errors import ProviderError
 from onnxval.ops import Trait, op_of
 from onnxval.source.alignment import Alignment, Site
 from onnxval.source.binding import UNRELATED
@@ -27,6 +28,7 @@ _MOST_POINTS = 40
 _MOST_SITES, _MOST_SITES_OF_OTHER_SHAPE = 3, 16
 _MOST_PRODUCTS = 8
 _MOST_NARROWINGS = 80
+_MOST_STEPS = 500
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,17 @@ class BreakSearch:
     def __iter__(self) -> Iterator[Break]:
         """Each break is mended only once the caller has looked at it."""
         alignment = self._alignment
-        while True:
+        for _ in range(_MOST_STEPS):
             self._behind = alignment.anchors_behind()
             outputs = self.open_outputs()
             if (found := self._narrowed(self._first_break(outputs)) if outputs else self._faded_break()) is None:
                 return
-            yield found
+            # Another reader of a dropped module's output is no new break.
+            if (found.site.value, found.point) not in alignment.detours:
+                yield found
             self._settled |= {found.output} if found.output else set()
             alignment.force(found.site, found.point)
+        raise ProviderError("the search for the wrong module did not end", provider="pytorch")
 
     def open_outputs(self) -> dict[str, Point]:
         expected = self._alignment.captured.outputs
@@ -120,15 +125,32 @@ class BreakSearch:
 
         def rank(value: ir.Value) -> tuple[Any, ...]:
             gap = self._rough_gap(point, value) if shapes[value] == shape else UNRELATED
-            return not self._comes_from(value, sources), gap, not self._is_named_for(value, [point])
+            return gap, not self._is_named_for(value, [point])
 
-        alike = sorted((value for value in free if shapes[value] == shape), key=rank)[:_MOST_SITES]
-        if alike and self._rough_gap(point, alike[0]) < UNRELATED:
-            return [Site(value) for value in alike]
+        related = [value for value in free if self._comes_from(value, sources)] or free
+        alike = sorted((value for value in related if shapes[value] == shape), key=rank)[:_MOST_SITES]
+        gaps = {Site(value): self._rough_gap(point, value) for value in alike}
+        detours = {site: self._rough_gap(point, site.value) for site in self._detours(point, sources)}
+        # Of two sites that are as alike, the one with a node of its own is the better story.
+        gaps = {site: min(1.01 * gap, UNRELATED) for site, gap in detours.items()} | gaps
+        if min(gaps.values(), default=UNRELATED) < UNRELATED:
+            return sorted(gaps, key=gaps.__getitem__)
         # A frozen shape leaves the counterpart with other sizes, or makes a node fail.
-        others = [v for v, own in shapes.items() if own is None or (own != shape and len(own) == len(shape))]
-        others = sorted((value for value in others if self._comes_from(value, sources)), key=rank)
-        return [Site(value) for value in [*alike, *others[:_MOST_SITES_OF_OTHER_SHAPE]]]
+        others = [v for v in related if (own := shapes[v]) is None or (own != shape and len(own) == len(shape))]
+        return [*gaps, *map(Site, sorted(others, key=rank)[:_MOST_SITES_OF_OTHER_SHAPE])]
+
+    def _detours(self, point: Point, sources: set[Point]) -> list[Site]:
+        """Where the point belongs if the file has dropped its module: between that module's input and a reader."""
+        alignment = self._alignment
+        inputs = (value for value, points in alignment.anchors.items() if not sources.isdisjoint(points))
+        sites = [
+            Site(value, (reader,))
+            for value in inputs
+            if self._shape_of(value) == point.value.shape
+            for reader in value.consumers()
+            if reader in alignment.varying and reader.outputs[0] not in alignment.anchors
+        ]
+        return sites[:_MOST_SITES]
 
     def _free(self, values: Iterable[ir.Value]) -> list[ir.Value]:
         return [value for value in values if value not in self._alignment.anchors and value.name]
@@ -194,12 +216,14 @@ class BreakSearch:
                 if value not in alignment.anchors:
                     if point not in alignment.paired or self._comes_from(value, {point}):
                         yield Site(value), point
-                elif point not in alignment.paired and not point.sources.isdisjoint(self._before(value, found)):
+                elif self._may_replace(point, value, found):
                     groups = dict.fromkeys([tuple(readers[value]), *((each,) for each in readers[value])])
                     yield from ((Site(value, group), point) for group in groups)
 
-    def _before(self, value: ir.Value, found: Break) -> set[Point]:
-        return {*self._alignment.anchors[value], *found.chain}
+    def _may_replace(self, point: Point, anchor: ir.Value, found: Break) -> bool:
+        if point in self._alignment.paired:
+            return (anchor, point) in self._alignment.detours
+        return not point.sources.isdisjoint([*self._alignment.anchors[anchor], *found.chain])
 
     def _likely_pairs(self, points: list[Point], values: Iterable[ir.Value]) -> Iterator[tuple[Site, Point]]:
         """Unpaired tensors that come from the same ones on both sides, and are alike or named alike."""

@@ -134,7 +134,14 @@ class Judgement:
         if value not in alignment.gaps and precision is None:
             return None
         gap = dataclasses.replace(alignment.gaps.get(value) or Difference(""), tensor=value.name or "")
-        return OwnError(label, gap, alignment.tolerance, min(gap.size / alignment.tolerance, 1), precision=precision)
+        return OwnError(
+            label,
+            gap,
+            alignment.tolerance,
+            min(gap.size / alignment.tolerance, 1),
+            precision=precision,
+            format=precision,
+        )
 
 
 def _inner_nodes(node: ir.Node) -> list[ir.Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +17,7 @@ from onnxval.source.capture import Point
 _SAMPLED = 128
 # A sample of the elements may lie this many times further apart than the whole.
 _SAMPLING_SLACK = 30
+_PLAIN, _PLAIN_PEAK = 2e-6, 2e-5
 
 
 def difference(expected: torch.Tensor, actual: torch.Tensor) -> Difference:
@@ -25,9 +27,19 @@ def difference(expected: torch.Tensor, actual: torch.Tensor) -> Difference:
         # One wrong index among large ones is no small error.
         found.slice_error = (found.differing / max(found.elements, 1)) ** 0.5 if found.max_abs else 0.0
         return found
-    if expected.shape == actual.shape and expected.dtype == actual.dtype and torch.equal(expected, actual):
-        return Difference("", expected.numel())
-    return measure_by_slice("", expected, actual)
+    return _plain_rounding(expected, actual) or measure_by_slice("", expected, actual)
+
+
+def _plain_rounding(expected: torch.Tensor, actual: torch.Tensor) -> Difference | None:
+    """Most tensors are so close in every element that no slice needs a look."""
+    if expected.shape != actual.shape or expected.dtype != torch.float32 or not expected.numel():
+        return None
+    error, norm = (actual - expected).abs_(), float(expected.norm())
+    largest, total = float(error.max()), float(error.norm())
+    scale = min(norm / expected.numel() ** 0.5, 1.0)
+    if not (total <= _PLAIN * norm < math.inf and largest <= _PLAIN_PEAK * scale):
+        return None
+    return Difference("", expected.numel(), int(error.count_nonzero()), largest, total / norm if total else 0.0)
 
 
 def is_comparable(value: Any) -> bool:

@@ -12,14 +12,15 @@ import torch
 
 from onnxval.numerics.convert import SIGNED_OF_SIZE
 from onnxval.numerics.difference import is_float
-from onnxval.ops import flips
+from onnxval.ops import flips, op_of
 from onnxval.source.lookup import difference, is_comparable
 
 _FLOAT32_TOLERANCE = 1e-5
 _STEPS_OF_NARROW_TYPES = 4
 # Rounding that exceeds the tolerance more often than this is no agreement any more, and is left unjudged.
 ROUNDING_RANGE = 100
-_DRAWS = 8
+# A close call tips over in only some draws.
+_DRAWS, _DRAWS_WITH_DECISIONS = 2, 8
 _SLACK = 4
 
 
@@ -64,12 +65,15 @@ def _gives_mask(node: ir.Node) -> bool:
     return allowed.get(schema.outputs[0].type_str) == ["tensor(bool)"]
 
 
-def is_rounding(expected: torch.Tensor, actual: Any, disturbed: Callable[[Disturbance], Any]) -> bool:
-    """`disturbed` computes `actual` again. Rows that merely swap places excuse no change of their values."""
+def is_rounding(
+    expected: torch.Tensor, actual: Any, nodes: list[ir.Node], disturbed: Callable[[Disturbance], Any]
+) -> bool:
+    """`disturbed` runs the `nodes` again. Rows that merely swap places excuse no change of their values."""
     if not is_comparable(actual):
         return False
     needed = _gaps(expected, actual)
-    draws = (disturbed(Disturbance(draw)) for draw in range(_DRAWS))
+    decides = any(op_of(node).decision or op_of(node).control_flow for node in nodes)
+    draws = (disturbed(Disturbance(draw)) for draw in range(_DRAWS_WITH_DECISIONS if decides else _DRAWS))
     reached = (_gaps(actual, each) for each in draws if is_comparable(each))
     return any(all(gap <= _SLACK * moved for gap, moved in zip(needed, each, strict=True)) for each in reached)
 

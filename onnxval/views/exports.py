@@ -15,7 +15,7 @@ def module_rows(comparison: Comparison, limit: int | None) -> Iterator[tuple[str
     told = modules[: limit and 2]
     for module in told:
         line = f" at {module.line}" if module.line else ""
-        folded = f", folded with {some(module.folded_with)}" if module.folded_with else ""
+        folded = f", together with {some(module.folded_with)}" if module.folded_with else ""
         yield "wrong", f"{of_module(module.name)} ({module.class_name}){line}{folded}{sample}"
         nodes = some(module.nodes, limit or len(module.nodes))
         yield "", f"exported as {count(len(module.nodes), 'node')}: {nodes}" if nodes else "it left no node in the file"

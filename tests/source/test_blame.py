@@ -68,6 +68,24 @@ def test_a_folded_pair_is_named_together():
     assert (found.name, found.folded_with, found.mistake) == ("blocks.0.conv", ["blocks.0.norm"], None)
 
 
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.relu, self.again = nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1)
+        self.gate, self.out = nn.Sigmoid(), nn.ReLU()
+
+    def forward(self, x):
+        x = self.relu(self.norm(self.again(x)))
+        return self.out(self.again(x) + x * self.gate(x))
+
+
+@pytest.mark.parametrize("name", ["part.norm", "part.relu"])
+def test_a_step_that_the_file_lacks_is_one_finding_however_many_read_it(name):
+    """An untrained BatchNorm does nothing, so the folded convolution seems to be the bare one."""
+    module = around(Gated())
+    assert blamed(compared(exported(module), scaled(module, name, 1.01))) == [name]
+
+
 def test_an_update_through_a_view_that_tracing_loses():
     def shift(x):
         y = x.clone()
