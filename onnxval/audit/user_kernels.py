@@ -54,6 +54,9 @@ class UserKernels:
         if only is not None and only.isdisjoint(region.nodes):
             return None
         ends = [each for each in members if each.observed]
+        if not ends:
+            is_live = self._run.runtime.can_rerun
+            return _doubt(region, "its output was not seen") if is_live else Unknown(region, "it was not recorded")
         worst = max(_judge_outputs(ends, region, self._run.runtime, len(members) > 1), key=severity)
         return _doubt(region, worst.reason) if isinstance(worst, Unknown) else worst
 
