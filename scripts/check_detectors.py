@@ -23,13 +23,14 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_ALBUMENTATIONS_UPDATE": "1"}
 
 import numpy as np
 import onnxruntime
-from detector_makers import CASES, Case, Found
+from detector_makers import CASES, Case, Found, half_turned
 from scipy.optimize import linear_sum_assignment
 
 from onnxval.detections import choose_reader
 from onnxval.detections.postprocessing import result_rows
 from onnxval.detections.rows import are_shares, image_size
 from onnxval.load.model import load_model
+from onnxval.numerics.boxes import sorted_corners
 
 # In pixels for coordinates. Scores, angles and masks are held to the same figure.
 TOLERANCE = 0.01
@@ -39,7 +40,7 @@ def check(case: Case) -> str:
     onnxruntime.set_default_logger_severity(3)
     session = onnxruntime.InferenceSession(case.path, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    feeds = case.inputs, with_half_mirrored(case.inputs)
+    feeds = case.inputs, {name: half_turned(images) for name, images in case.inputs.items()}
     runs = [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
     expected = [case.decode(feed, outputs) for feed, outputs in zip(feeds, runs, strict=True)]
     model, formats = load_model(case.path), []
@@ -67,12 +68,6 @@ def check(case: Case) -> str:
     return f"{' / '.join(dict.fromkeys(formats))}: {count} detections within {gap:.0e}; {report.dropped} lost"
 
 
-def with_half_mirrored(inputs: dict) -> dict:
-    name, image = next(iter(inputs.items()))
-    upper, lower = np.array_split(image, 2, axis=-2)
-    return inputs | {name: np.concatenate([np.flip(upper, axis=-2), lower], axis=-2)}
-
-
 def decoded(reader, inputs: dict, outputs: dict) -> list[Found]:
     """onnxval's detections for each image, in the form of the makers'."""
     images = []
@@ -96,6 +91,9 @@ def distance(own: Found, theirs: Found, case: Case, size: tuple[int, int]) -> fl
     tables = []
     for found in own, theirs:
         boxes, points = np.asarray(found.boxes), found.keypoints
+        if boxes.shape[1] == 4:
+            # An untrained head gives a few boxes with their corners swapped, which onnxval puts in order.
+            boxes = sorted_corners(boxes)
         if case.clips and boxes.shape[1] == 4:
             boxes, points = (
                 boxes.clip(0, np.tile(size, 2)),

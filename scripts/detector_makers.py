@@ -48,6 +48,17 @@ def pictures(height=256, width=320, names=("astronaut", "coffee")) -> torch.Tens
     return torch.tensor(np.stack(resized), dtype=torch.float32).permute(0, 3, 1, 2).contiguous()
 
 
+def half_turned(images: np.ndarray) -> np.ndarray:
+    """With the upper half upside down."""
+    upper, lower = np.array_split(images, 2, axis=-2)
+    return np.concatenate([np.flip(upper, axis=(-2, -1)), lower], axis=-2)
+
+
+def both_ways(images: torch.Tensor) -> torch.Tensor:
+    """A deep untrained model saturates on any picture that its statistics were not taken from."""
+    return torch.cat([images, torch.from_numpy(half_turned(images.numpy()))])
+
+
 def package_file(path: str) -> Path:
     package, _, rest = path.partition("/")
     return Path(importlib.util.find_spec(package).submodule_search_locations[0], rest)
@@ -130,7 +141,7 @@ def ultralytics(config: str, path: Path, **options) -> Case:
                 {last: spread if head.nc > 20 or name != "cv3" else (-6, 2)} if isinstance(last, nn.Conv2d) else {}
             )
     model.model.names = {label: f"thing {label}" for label in range(head.nc)}
-    liven(model.model, lambda: model.model(images), layers)
+    liven(model.model, lambda: model.model(both_ways(images)), layers)
     shutil.move(model.export(format="onnx", imgsz=images.shape[2:], batch=len(images), **options), path)
     return Case(path, {"images": images.numpy()}, partial(ultralytics_decoding, path, is_detr), clips=not is_detr)
 
@@ -189,7 +200,7 @@ def yolov6(path: Path) -> Case:
     config.training_mode = "repvgg"
     model, images = build_model(config, 80, "cpu"), pictures()
     layers = dict.fromkeys(model.detect.cls_preds, (-9, 2)) | dict.fromkeys(model.detect.reg_preds, (2, 0.4))
-    liven(model, lambda: model(images), layers)
+    liven(model, lambda: model(both_ways(images)), layers)
     inputs = export(model, path, {"images": images}, ["outputs"])
     return Case(path, inputs, lambda _, outputs: from_rows(non_max_suppression(*tensors(outputs))))
 
