@@ -134,7 +134,9 @@ def ultralytics(config: str, path: Path, **options) -> Case:
     head, layers = model.model.model[-1], {}
     if is_detr:
         layers = {head.dec_score_head[-1]: (-7.5, 2), head.dec_bbox_head[-1].layers[-1]: (0, 0.3)}
-    for name, spread in {"cv2": (2, 0.5), "cv3": (-9, 2), "cv4": (0, 1), "cv4_kpts": (0, 1)}.items():
+    # YOLO26 regresses distances themselves, which must stay positive.
+    sides = (2, 0.5) if getattr(head, "reg_max", 0) > 1 else (3, 0.05)
+    for name, spread in {"cv2": sides, "cv3": (-9, 2), "cv4": (0, 1), "cv4_kpts": (0, 1)}.items():
         for branch in (*(getattr(head, name, None) or ()), *(getattr(head, f"one2one_{name}", None) or ())):
             last = branch if isinstance(branch, nn.Conv2d) else branch[-1]
             layers |= (

@@ -2,7 +2,8 @@
 
 python scripts/judge_models.py FOLDER [NAME ...] --providers cpu:opt=none,cpu --providers cpu,triton
 
-Exits with 1 if a node is wrong, if a comparison could not be made, or if a node that is not random was not judged.
+Exits with 1 if a node is wrong, if a comparison could not be made,
+or if a node was not judged that is neither random nor unused.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import click
 from real_models import MAKERS
 
 import onnxval
+from onnxval.audit.graph_index import UNUSED
 
 
 def judged(model: Path, providers: str) -> tuple[str, list[str]]:
@@ -23,7 +25,8 @@ def judged(model: Path, providers: str) -> tuple[str, list[str]]:
     (comparison,) = report.comparisons
     if comparison.coverage is None:
         return f"`{comparison.verdict}`", [comparison.summary]
-    reasons = Counter(node.note for node in comparison.nodes if node.status == "unjudged" and node.note != "random")
+    unjudged = (node.note for node in comparison.nodes if node.status == "unjudged")
+    reasons = Counter(note for note in unjudged if note not in ("random", UNUSED))
     problems = [f"{count} not judged: {reason}" for reason, count in reasons.items()]
     if comparison.verdict in ("fault", "error", "inconclusive"):
         problems.append(comparison.summary)

@@ -192,3 +192,11 @@ def test_a_rotated_box_may_turn_by_a_half_circle_only(outcome_of, turn, changed)
     reference, candidate = ({"output0": batch(best_rows([DOG]), np.full(100, angle))} for angle in (-0.5, turn - 0.5))
     changes = outcome_of(reference, candidate, finished("obb")).report.changes
     assert ["angle -28.6° to -11.5°" in change.description for change in changes] == [True] * changed
+
+
+def test_rotated_rows_need_no_metadata_though_an_angle_strays(outcome_of):
+    def rows(objects):
+        return {"output0": batch(best_rows(objects), [0.4] * 99 + [-9.0])}
+
+    report = outcome_of(rows([DOG, COW]), rows([DOG])).report
+    assert (report.dropped, report.assumed.partition(";")[0][-5:]) == (1, "angle")

@@ -10,11 +10,13 @@ from functools import partial
 import numpy as np
 
 from onnxval.detections.rows import LARGEST_SHARE, FormatMismatch, Rows, image_size, numbers
-from onnxval.detections.sample_run import SampleRun, are_scores, within
+from onnxval.detections.sample_run import SampleRun, are_scores
 from onnxval.load.model import Value
 from onnxval.numerics.margins import Array, widen
 
 _PROTOTYPE_STRIDE = 4
+# YOLO26 does not bound its angles, so this share of them may lie beyond half a turn.
+_STRAY_ANGLES = 0.25
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def task_of(run: SampleRun, columns: Array) -> Task | None:
     if told is None:
         # An exporter that names the classes but no task is YOLOv5's, which has boxes and masks only.
         is_open = not run.metadata.names
-        possible["obb"] &= is_open and within(columns, -math.pi, math.pi)
+        possible["obb"] &= is_open and np.count_nonzero(np.abs(columns) > math.pi) <= _STRAY_ANGLES * columns.size
         possible["pose"] = (
             possible["pose"] and is_open and (size == 3 or (columns.size and np.nanmedian(columns) > LARGEST_SHARE))
         )
