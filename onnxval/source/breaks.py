@@ -24,11 +24,12 @@ from onnxval.source.scopes import Scopes
 from onnxval.source.weights import is_normalisation
 
 # Limits on the trials. Where they are not enough, the blame falls on a module further out.
-_MOST_POINTS = 40
+_MOST_POINTS, _MOST_POINTS_AFTER_HINT = 40, 4
 _MOST_SITES, _MOST_SITES_OF_OTHER_SHAPE = 3, 16
 _MOST_PRODUCTS = 8
 _MOST_NARROWINGS = 80
 _MOST_STEPS = 500
+_HINT, _PROOF = 1, 2
 
 
 @dataclass(frozen=True)
@@ -100,14 +101,22 @@ class BreakSearch:
     def _first_break(self, outputs: dict[str, Point]) -> Break:
         names = {point: name for name, point in reversed(outputs.items())}
         unpaired = self._alignment.unpaired_behind(point for point in names if point not in self._alignment.paired)[0]
-        tried = 0
-        for point in unpaired:
-            if point in names:
+        before_outputs = itertools.takewhile(lambda point: point not in names, unpaired)
+        trials = ((point, sites) for point in before_outputs if (sites := self._sites_for(point)))
+        hinted: Break | None = None
+        left = _MOST_POINTS
+        for point, sites in trials:
+            for site in sites:
+                evidence = self._evidence(site, point, outputs)
+                if evidence == _PROOF:
+                    found = self._break_at(site, point)
+                    return hinted if hinted and hinted.site.value.producer() in found.nodes else found
+                if evidence == _HINT and hinted is None:
+                    hinted, left = self._break_at(site, point), min(left, _MOST_POINTS_AFTER_HINT)
+            if not (left := left - 1):
                 break
-            sites = self._sites_for(point) if tried < _MOST_POINTS else []
-            tried += bool(sites)
-            if site := next((site for site in sites if self._mends(site, point, outputs)), None):
-                return self._break_at(site, point)
+        if hinted is not None:
+            return hinted
         point = min(names, key=lambda point: point.index)
         return self._break_at_output(names[point], point)
 
@@ -175,19 +184,19 @@ class BreakSearch:
         is_last = all(self._scopes.of(reader) != scope for reader in value.consumers())
         return is_last and any(point.owner.name == scope and point in point.owner.results for point in points)
 
-    def _mends(self, site: Site, point: Point, outputs: dict[str, Point]) -> bool:
-        """Whether, with the point at this site, a later tensor matches that did not."""
-        alignment, products = self._alignment, 0
+    def _evidence(self, site: Site, point: Point, outputs: dict[str, Point]) -> int:
+        """What later tensors say for the point at this site. Any Relu would match, so proof takes a product."""
+        alignment, products, found = self._alignment, 0, 0
         for value, tensor in alignment.consequences(site, point, alignment.graph):
+            products += op_of(value.producer()).has(Trait.PRODUCT)  # type: ignore[arg-type]
             if value.is_graph_output() and value.name in outputs and self._equals(outputs[value.name], tensor):
-                return True
+                return _PROOF
             later = (each for each in alignment.lookup.near(tensor, alignment.tolerance) if each.index > point.index)
             if any(each not in alignment.paired and self._equals(each, tensor, 10) for each in later):
-                return True
-            products += op_of(value.producer()).has(Trait.PRODUCT)  # type: ignore[arg-type]
-            if products > _MOST_PRODUCTS:
+                found = _PROOF if products else _HINT
+            if found == _PROOF or products > _MOST_PRODUCTS:
                 break
-        return False
+        return found
 
     # Narrowing it
 

@@ -2,6 +2,8 @@
 
 import functools
 
+import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -84,6 +86,18 @@ def test_a_step_that_the_file_lacks_is_one_finding_however_many_read_it(name):
     """An untrained BatchNorm does nothing, so the folded convolution seems to be the bare one."""
     module = around(Gated())
     assert blamed(compared(exported(module), scaled(module, name, 1.01))) == [name]
+
+
+def test_a_file_in_which_ort_has_fused_three_modules(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(clean().SerializeToString(), options, ["CPUExecutionProvider"])
+    model, module = onnx.load(tmp_path / "fused.onnx"), network()
+    assert compared(model, module).exit_code == 0
+    module.blocks[1].norm.bias.data += 0.01
+    (found,) = compared(model, module).comparisons[0].wrong_modules
+    assert (found.name, found.folded_with) == ("blocks.1.norm", ["blocks.1.conv", "blocks.1.relu"])
 
 
 def test_an_update_through_a_view_that_tracing_loses():
