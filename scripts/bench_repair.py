@@ -54,8 +54,11 @@ def without_round_trips(graph: onnx.GraphProto) -> None:
 
 def by_converter(model: str, sample: dict[str, Any], output: Path, gate: dict[str, Any]) -> tuple[int, int]:
     float16.remove_unnecessary_cast_node = without_round_trips
+    proto = onnx.load(model)
+    for index, node in enumerate(proto.graph.node):
+        node.name = node.name or f"{node.op_type}_{index}"
     with contextlib.redirect_stdout(io.StringIO()) as log, warnings.catch_warnings(action="ignore"):
-        converted = auto_convert_mixed_precision(onnx.load(model), sample, None, gate["rtol"], gate["atol"], True)
+        converted = auto_convert_mixed_precision(proto, sample, None, gate["rtol"], gate["atol"], True)
     onnx.save(converted, output)
     kept = ast.literal_eval(log.getvalue().rpartition("Done: ")[2].partition("\n")[0])
     return len(kept), log.getvalue().count("Running attempt") + 1
