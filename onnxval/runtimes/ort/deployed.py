@@ -100,7 +100,17 @@ class DeployedGraph:
             rounding = made_by[narrow[plain]]
             if wide[plain] in rounding.input and any(reader is not rounding for reader in readers[wide[plain]]):
                 loose.add(plain)
+        loose.update(plain for plain, name in narrow.items() if self._is_bypassed(plain, made_by[name], readers))
         return {name: plain for plain, name in (wide | narrow).items()}, frozenset(loose)
+
+    def _is_bypassed(self, plain: str, maker: onnx.NodeProto, readers: Mapping[str, list[onnx.NodeProto]]) -> bool:
+        """Whether the model's own Cast to float16 makes it, and ORT gave one of its readers the Cast's input."""
+        cast, kind = self._producers[plain], self._types.get(plain)
+        if not (cast.op_type == maker.op_type == "Cast" and kind and kind.elem_type == onnx.TensorProto.FLOAT16):
+            return False
+        others = (reader for reader in readers[maker.input[0]] if reader is not maker)
+        sources = (self._producers.get(self._plain_name(reader.output[0])) for reader in others)
+        return any(source is None or cast.input[0] not in source.input for source in sources)
 
     def _keeps_layout(self, reader: onnx.NodeProto, name: str) -> bool:
         """Whether this is a product, which takes its weights as they are, or a node that ORT has left alone."""

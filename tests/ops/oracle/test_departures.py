@@ -97,3 +97,10 @@ def test_an_overflow_excuses_only_its_own_element():
 def test_a_ragged_sequence_may_be_an_output():
     model = parse("(float[3] x) => (seq(float[N]) y) { y = SplitToSequence(x, parts) }", parts=i64(1, 2))
     assert [type(each) for each in audited(model, {"x": normal(3)}).findings] == [Right]
+
+
+def test_a_cast_to_float16_that_one_reader_skips_blames_nothing():
+    model = parse(
+        "(float[8,8] x) => (float16[8,8] y) { h = Cast<to=10>(x) t = Transpose(h) y = Sub(h, t) }",
+    )
+    assert {type(each) for each in audited(model, {"x": 1 + normal(8, 8) / 100}).findings} == {Right}
