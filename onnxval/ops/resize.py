@@ -130,7 +130,8 @@ def source_coordinates(axis: Axis, coordinate_transformation_mode: str = "half_p
     elif mode == "align_corners":
         coordinates = i * (length - 1) / (output - 1)
     elif mode == "half_pixel_symmetric":
-        offset = length / 2 * (1 - output / (scale * length))
+        # NumPy 1 would widen a float32 scalar that meets a Python number.
+        offset = length / np.float32(2) * (np.float32(1) - output / (scale * length))
         coordinates = float(offset) + (i.astype(np.float64) + 0.5) / axis.scale - 0.5
     elif mode == CROP and single:
         coordinates = [0.5 * float(start + end) * (axis.length - 1)]

@@ -73,6 +73,8 @@ class UserModule:
         """Those that let this module use TF32 now."""
         if not self._is_on_gpu or torch.cuda.get_device_capability(self.device)[0] < _FIRST_WITH_TF32:
             return []
+        if not hasattr(torch.backends.cuda.matmul, "fp32_precision"):
+            raise InputError(f"a module on a GPU needs torch 2.9 or later, not {torch.__version__}: move it to the CPU")
         return [name for name in (CONVOLUTIONS, "cudnn.rnn", PRODUCTS) if _switch(name).fp32_precision == "tf32"]
 
     @contextmanager
