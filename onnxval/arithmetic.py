@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 # The values of the option `precision`, the finest first, with their names in a sentence.
 FORMATS = {"f32": "float32", "tf32": "TF32", "f16": "float16", "bf16": "bfloat16"}
+_HALVES = ("f16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,14 @@ class Arithmetic:
 
     @classmethod
     def of(cls, precision: str) -> "Arithmetic":
-        return cls(tf32=precision == "tf32", storage=precision if precision in ("f16", "bf16") else None)
+        return cls(tf32=precision == "tf32", storage=precision if precision in _HALVES else None)
 
     @property
     def format(self) -> str | None:
-        """The runtime's own choice of format, as opposed to what the graph's types call for."""
-        return self.storage or ("tf32" if self.tf32 and not self.low_precision else None)
+        """The format below float32 that is the runtime's own choice, and not what the graph's types call for."""
+        if self.storage in _HALVES:
+            return self.storage
+        return "tf32" if self.tf32 and not self.low_precision else None
 
 
 PLAIN = Arithmetic()

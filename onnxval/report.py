@@ -74,7 +74,7 @@ class OwnError:
     note: str | None = None
     # Which result this side gave, where ONNX permits several on these inputs that differ by more than rounding.
     reading: str | None = None
-    # The format, "tf32", "f16" or "bf16", that the runtime chose in place of the graph's type ("f32" for a double).
+    # The format, "tf32", "f16" or "bf16", that the runtime chose in place of the graph's type.
     format: str | None = None
     # True where the side does not declare that format, which was recognised from the error.
     undeclared: bool = False

@@ -110,6 +110,8 @@ class Judging:
             wider = _check(members, arithmetic).result(label)
             if not wider.outside:
                 return _under(arithmetic, wider)
+            # A fault is described against the allowance of the format that the side declares.
+            own = wider if arithmetic.storage and not arithmetic.low_precision else own
         return own
 
     def _undeclared_format(self, own: OwnError) -> tuple[OwnError | None, bool]:

@@ -298,6 +298,11 @@ def _dequantize_allowance(call: Call) -> Estimate:
     steps = total([x.allowance, shift])
     carried = None if steps is None else steps.to(value.device) * _broadcast(call, scale.held, value).abs()
     ties = None if x.ties is None else x.ties.to(value.device)
+    if call.arithmetic.storage:
+        # OpenVINO scales first and then shifts, by factors from the ends of the range. Their roundings do not cancel.
+        offset = 0.0 if zero_point is None else _broadcast(call, zero_point.held.float(), value).abs()
+        slack = offset * call.units(4, 2) + 256 * call.units(4)
+        carried = total([carried, _broadcast(call, scale.held, value).abs() * slack])
     return call.result(value, carried, 4 * UNIT + _relative_allowance(scale), dtype=dtype, ties=ties)
 
 
@@ -307,7 +312,7 @@ def _dynamic_allowance(call: Call) -> list[Estimate]:
     _, scale, zero_point = call.run(call.helds)
     # In steps: how far the input, and with it each end of the range, may lie from the estimate.
     reach = x.bound().max() / scale
-    share = RESCALED + 2 * reach / 255
+    share = RESCALED + call.units(0, 6) + 2 * reach / 255
     zero = Steps(-x.held.min().clamp(max=0) / scale, torch.zeros_like(zero_point), steps.dtype)
     zero_estimate = rounded_estimate(call, zero, zero.value * share + reach)
     levels = rounded_estimate(call, steps, steps.value.abs().mul_(share).add_(x.bound() / scale))

@@ -195,7 +195,8 @@ def _closing_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
     if comparison.nodes and (samples.inspected or samples.total <= 1):
         yield from _node_counts([node for node in comparison.nodes if node.counted], is_brief=limit is not None)
     if samples.total:
-        is_cleared = not (comparison.faults or comparison.doubts or comparison.failure)
+        is_assumed = any(own and own.undeclared for each in comparison.nodes for own in (each.own, each.reference_own))
+        is_cleared = not (comparison.faults or comparison.doubts or comparison.failure or is_assumed)
         yield "checked", describe_coverage(comparison.coverage, is_cleared)
     yield from _some([("not judged", text) for text in comparison.not_inspected], limit, "reasons")
     told = comparison.first_divergent and comparison.first_divergent.diagnosis

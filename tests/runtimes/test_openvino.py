@@ -104,3 +104,18 @@ def test_importing_it_loads_no_telemetry():
     code = "from onnxval.runtimes.openvino.runtime import core, sys; core(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "openvino._pyopenvino" in loaded and "telemetry" not in loaded
+
+
+@pytest.mark.parametrize("provider", ["openvino", "openvino:precision=f32"])
+def test_its_way_of_dequantizing_is_no_fault(provider):
+    model = parse(
+        f"""(float[1, 16, 8, 8] x) => (float[1, 16, 8, 8] y) {{
+            a = QuantizeLinear(x, s, z)  b = DequantizeLinear(a, s, z)  w = DequantizeLinear(levels, step)
+            c = {CONV}(b, w)  d = QuantizeLinear(c, s, z)  y = DequantizeLinear(d, s, z) }}""",
+        s=np.float32(0.037),
+        z=np.int8(-21),
+        levels=(normal(16, 16, 3, 3) * 30).astype(np.int8),
+        step=np.float32(0.0021),
+    )
+    found = compare(model, provider, atol=0.5)
+    assert (found.faults, found.coverage.judged, found.doubts) == ([], found.coverage.nodes, [])

@@ -1,6 +1,8 @@
 """`python=PATH`, old versions of ONNX Runtime, and the check on `cpu=NODE`."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +20,7 @@ from onnxval.load.model import load_model
 from onnxval.runtimes import Provider, parse_provider
 from onnxval.runtimes.ort.engine import logged_placement
 from onnxval.runtimes.ort.placement import check_moved
+from onnxval.workers import open_provider
 from scripted import Scripted
 
 
@@ -101,3 +104,17 @@ def test_a_node_that_did_not_move_or_moved_along_is_an_error():
         parse_provider("cuda:cpu=a;b")
     with pytest.raises(InputError, match="no node called '/head/Conv'"):
         parse_provider("cuda:cpu=/head/Conv").check(load_model(parse("(float x) => (float y) { y = Neg(x) }")))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the process through /proc")
+def test_a_crash_in_the_other_environment_is_a_crash_of_that_side_which_then_starts_again(bare):
+    model, inputs = load_model(parse("(float[2] x) => (float[2] y) { y = Neg(x) }")), {"x": normal(2)}
+    with open_provider(f"cpu:python={bare}") as provider, provider.load(model) as session:
+        worker = provider.worker().pid
+        for status in Path("/proc").glob("[0-9]*/status"):
+            with contextlib.suppress(OSError):
+                if f"PPid:\t{worker}\n" in status.read_text():
+                    os.kill(int(status.parent.name), signal.SIGABRT)
+        with pytest.raises(ProviderError, match=r"crashed \(SIGABRT\)"):
+            session.run(inputs)
+        assert (session.run(inputs)["y"] == -inputs["x"]).all()

@@ -125,3 +125,18 @@ def test_precision_reaches_the_execution_provider():
     engine = parse_provider("tensorrt:precision=f16")
     assert engine.execution_options == {"trt_fp16_enable": "True"}
     assert engine.in_full_precision().execution_options == {}
+
+
+def test_the_tf32_of_an_lstm_is_not_laid_on_the_node_that_expands_its_state():
+    model = parse(
+        """(float[2, 4, 8] x) => (float[2, 1, 4, 8] y) {
+            s = Shape<start=1>(x)  t = Concat<axis=0>(one, s)  h = Expand(state, t)
+            [lstm] y = LSTM<hidden_size=8>(x, w, r, "", "", h, h) }""",
+        one=np.array([1]),
+        state=X[:1, None, :8],
+        w=W[None, :, :8] / 4,
+        r=W[None, :, 8:16] / 4,
+    )
+    sides = [Scripted(), Scripted("gpu", tf32={"y": as_tf32}, hides={"s", "t", "h"})]
+    first = onnxval.compare(model, sides, {"x": X[:8, :8].reshape(2, 4, 8)}).comparisons[0].first_divergent
+    assert (first.node, first.cause, first.confirmed) == ("lstm", "tf32", True)

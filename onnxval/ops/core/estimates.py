@@ -89,11 +89,14 @@ class Estimate:
         if dtype is None or self.dtype not in FLOAT_TYPES or FLOAT_TYPES.index(self.dtype) >= FLOAT_TYPES.index(dtype):
             return self
         if self.is_exact and self.dtype != ir.DataType.DOUBLE:
-            return dataclasses.replace(
-                self, dtype=dtype, spread=Estimate.exactly(self.held, self.held.device, dtype).spread
-            )
+            # A whole step of the narrow type, as some conversions truncate. A number that fits it stays as it is.
+            rounding = Estimate.exactly(self.held, self.held.device, dtype).spread
+            if rounding is not None:
+                step = self.held.abs().mul_(2 * half_unit(dtype)).clamp_min_(rounding)
+                rounding = step.masked_fill_(rounding == 0, 0)
+            return dataclasses.replace(self, dtype=dtype, spread=rounding)
         spread = None if self.spread is None else self.spread.float()
-        relative = self.relative + (half_unit(dtype) or 2 * UNIT)
+        relative = self.relative + 2 * (half_unit(dtype) or UNIT)
         return dataclasses.replace(self, held=self.held.float(), dtype=dtype, spread=spread, relative=relative)
 
     def on(self, device: Device) -> Estimate:
