@@ -92,7 +92,8 @@ class ExposingSession(Session):
         self._groups = groups = self._groups or self._planned(inputs, budget)
         for group in groups:
             self._settle(group, inputs, untouched)
-        given = [[name for name in each.stretch if name in {*each.exposed, *self.outputs}] for each in groups]
+        seen = {*self.outputs, *(name for each in groups for name in each.exposed)}
+        given = [[name for name in each.stretch if name in seen] for each in groups]
 
         def tensors() -> Iterator[tuple[str, Value]]:
             for group, names in zip(groups, given, strict=True):
