@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
+import torch
 
 from onnxval.errors import ProviderError
 from onnxval.ops import Trait, op_of
@@ -54,6 +55,9 @@ class BreakSearch:
         self._outputs = {value.name or "": value for value in alignment.graph.outputs}
         self._settled: set[str] = set()
         self._behind: dict[ir.Value, frozenset[ir.Value]] = {}
+        # A convolution that was folded with its normalisation has no tensor of its own.
+        normalised = (point for point in alignment.captured.points if is_normalisation(point.owner.module))
+        self._folded = {source for point in normalised for source in point.sources}
 
     def __iter__(self) -> Iterator[Break]:
         """Each break is mended only once the caller has looked at it."""
@@ -139,7 +143,8 @@ class BreakSearch:
         related = [value for value in free if self._comes_from(value, sources)] or free
         alike = sorted((value for value in related if shapes[value] == shape), key=rank)[:_MOST_SITES]
         gaps = {Site(value): self._rough_gap(point, value) for value in alike}
-        detours = {site: self._rough_gap(point, site.value) for site in self._detours(point, sources)}
+        unmatched = [site for site in self._detours(point, sources) if self._free(site.readers[0].outputs)]  # type: ignore[index]
+        detours = {site: self._rough_gap(point, site.value) for site in unmatched[:_MOST_SITES]}
         # Of two sites that are as alike, the one with a node of its own is the better story.
         gaps = {site: min(1.01 * gap, UNRELATED) for site, gap in detours.items()} | gaps
         if min(gaps.values(), default=UNRELATED) < UNRELATED:
@@ -152,14 +157,13 @@ class BreakSearch:
         """Where the point belongs if the file has dropped its module: between that module's input and a reader."""
         alignment = self._alignment
         inputs = (value for value, points in alignment.anchors.items() if not sources.isdisjoint(points))
-        sites = [
+        return [
             Site(value, (reader,))
             for value in inputs
             if self._shape_of(value) == point.value.shape
             for reader in value.consumers()
-            if reader in alignment.varying and reader.outputs[0] not in alignment.anchors
+            if reader in alignment.varying
         ]
-        return sites[:_MOST_SITES]
 
     def _free(self, values: Iterable[ir.Value]) -> list[ir.Value]:
         return [value for value in values if value not in self._alignment.anchors and value.name]
@@ -239,10 +243,7 @@ class BreakSearch:
         alignment, by_shape = self._alignment, dict[Any, list[ir.Value]]()
         for value in self._free(values):
             by_shape.setdefault(self._shape_of(value), []).append(value)
-        # A convolution that was folded with its normalisation has no tensor of its own.
-        folded = {
-            s for point in alignment.captured.points if is_normalisation(point.owner.module) for s in point.sources
-        }
+        folded = self._folded
         for point in (each for each in points if each.varies and each not in folded):
             if fitting := by_shape.get(tuple(point.value.shape)):
                 chain, sources = alignment.unpaired_behind([point])
@@ -253,14 +254,30 @@ class BreakSearch:
                     yield Site(min(likely, key=gaps.__getitem__)), point
 
     def _faded_break(self) -> Break | None:
-        """One that the outputs do not show on this sample: a residual sum or a choice of rows has hidden it."""
+        """One that the outputs do not show on this sample: a sum, a normalisation or a choice of rows has hidden it."""
         alignment = self._alignment
         unpaired = [point for point in alignment.captured.points if point not in alignment.paired]
         for site, point in self._likely_pairs(unpaired, filter(alignment.varies, self._behind)):
-            # A tensor that only resembles the point, as after a folded scale, cannot stand in for it.
-            after = alignment.consequences(site, point, alignment.graph)
-            anchored = [each for each in after if each[0] in alignment.anchors and each[0] not in alignment.forced]
-            holds = (self._equals(alignment.anchors[value][0], each, ROUNDING_RANGE / 10) for value, each in anchored)
-            if anchored and all(holds):
+            if self._upheld(site, point):
                 return self._narrowed(self._break_at(site, point))
+        for point in (each for each in unpaired if each.varies and each not in self._folded):
+            for site in self._detours(point, set(point.sources)):
+                is_step = _changes_all(alignment.values[site.value], point.value)
+                if is_step and any(point in later.sources for later in self._upheld(site, point)):
+                    return self._break_at(site, point)
         return None
+
+    def _upheld(self, site: Site, point: Point) -> list[Point]:
+        """The next paired points, if all stay so. What only resembles the point, as after a folded scale, fails."""
+        anchors, found = self._alignment.anchors, []
+        for value, tensor in self._alignment.consequences(site, point, self._alignment.graph):
+            if value in anchors and value not in self._alignment.forced:
+                if not self._equals(anchors[value][0], tensor, ROUNDING_RANGE / 10):
+                    return []
+                found += anchors[value]
+        return found
+
+
+def _changes_all(before: torch.Tensor, after: torch.Tensor) -> bool:
+    """Unlike a Relu or a clamp, which an optimizer may rightly merge with the next node or move past it."""
+    return after.is_floating_point() and bool(after.any()) and not ((before == after) & (before != 0)).any()

@@ -117,6 +117,19 @@ def test_a_wrong_module_fails_although_the_results_hold():
     assert report.comparisons[0].outputs[0].size < 1e-6
 
 
+def test_a_dropped_step_fails_although_the_next_hides_it_but_a_merged_relu_does_not():
+    def net(step, after):
+        return around(chain(conv=nn.Conv2d(4, 4, 1), step=step, after=after))
+
+    torch.manual_seed(0)
+    module = net(nn.Identity(), nn.Softmax(1))
+    model, module.part.step = exported(module), Function(lambda x: x + 1).eval()
+    assert blamed(compared(model, module)) == ["part.step"]
+    module = net(nn.Identity(), nn.ReLU6())
+    model, module.part.step = exported(module), nn.ReLU().eval()
+    assert compared(model, module).exit_code == 0
+
+
 def test_a_fault_of_the_runtime_is_not_put_on_the_export():
     report = compared(clean(), network(), provider=Scripted(changes={"/stem/Conv_output_0": gain(1.1)}))
     found = report.comparisons[0].first_divergent
