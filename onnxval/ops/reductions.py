@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from onnxval.numerics.difference import is_float
+from onnxval.numerics.float16 import OVERFLOWS_AT
 from onnxval.ops.core.allowances import nan_input
 from onnxval.ops.core.call import Call, Rule, total
 from onnxval.ops.core.choices import fits
@@ -123,7 +125,11 @@ def _sum_allowance(call: Call) -> Estimate:
     error = sum_error(call, terms, axes) + (0 if per_term is None else sum_over(per_term, axes))
     error = error.reshape(value.shape)
     if op_type in ("ReduceMean", "GlobalAveragePool"):
-        error /= math.prod(terms.shape[axis] for axis in axes)
+        count = math.prod(terms.shape[axis] for axis in axes)
+        error /= count
+        if call.arithmetic.low_precision and call.dtype == ir.DataType.FLOAT16:
+            # A runtime that sums in float16, as ORT's CUDA provider does here, overflows before it divides.
+            value = torch.where(value.abs() * count >= OVERFLOWS_AT, value * math.inf, value)
     elif op_type == "ReduceL2":
         error = torch.fmin(error / value, error.sqrt())
     elif op_type == "ReduceLogSum":

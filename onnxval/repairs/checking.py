@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from onnxval.comparison import mean_ap, wording
+from onnxval.comparison.acceptance import Gates
 from onnxval.comparison.gate import Results
 from onnxval.comparison.sample_result import distance
 from onnxval.comparison.summary import Summary
@@ -35,7 +36,7 @@ class Checker:
     """Samples go by their index among `entries`. A model must hold on each of the `candidates`."""
 
     def __init__(self, sides: OpenSides, entries: Sequence[Entry], labels: Labels | None):
-        self._sides, self._entries, self._labels, self._gates = sides, entries, labels, sides.request.gates
+        self._sides, self._entries, self._labels, self.gates = sides, entries, labels, sides.request.gates
         self.candidates: list[tuple[Provider, Runtime]] = [
             (runner.provider, runner.provider.runtime) for runner in sides.runners[1:]
         ]
@@ -57,12 +58,12 @@ class Checker:
     def worst_first(self, samples: Sequence[int]) -> list[int]:
         return sorted(samples, key=lambda index: -self._suspicion[index])
 
-    def check(self, model: Model, samples: Sequence[int], in_full: bool = True) -> Check:
+    def check(self, model: Model, samples: Sequence[int], gates: Gates, in_full: bool) -> Check:
         """Unless `in_full`, it stops once the samples that are left could not save the model."""
         names = [self._entries[index].name for index in samples]
         try:
             for session in self._sessions(model):
-                if not (found := self._check_on(session, model, samples, in_full)).holds:
+                if not (found := self._check_on(session, model, samples, gates, in_full)).holds:
                     break
         except ProviderError as error:
             if error is self._sides.reference.failure or error.kind in ("unavailable", "memory"):
@@ -80,14 +81,14 @@ class Checker:
 
     def check_of_reference(self, samples: Sequence[int]) -> Check:
         """Fails where the gates cannot be checked on these samples at all."""
-        return self._judged({index: self._unchanged(index) for index in samples}, strict=True)
+        return self._judged({index: self._unchanged(index) for index in samples}, self.gates, strict=True)
 
     def _sessions(self, model: Model) -> Iterator[Session]:
         for provider, runtime in self.candidates:
             with provider.load(model, runtime) as session:
                 yield session
 
-    def _check_on(self, session: Session, model: Model, samples: Sequence[int], in_full: bool) -> Check:
+    def _check_on(self, session: Session, model: Model, samples: Sequence[int], gates: Gates, in_full: bool) -> Check:
         summaries: dict[int, Summary] = {}
         distances = {}
         for index in self.worst_first(samples):
@@ -95,11 +96,13 @@ class Checker:
             self._latest = wording.of_results(results)
             summaries[index], distances[index] = self._summary(index, results), distance(results) + results.changed
             if results.changed and not in_full:
-                at_best = self._judged({at: summaries.get(at) or self._unchanged(at) for at in samples}, at_best=True)
+                at_best = self._judged(
+                    {at: summaries.get(at) or self._unchanged(at) for at in samples}, gates, at_best=True
+                )
                 if not at_best.holds:
                     break
         is_whole = len(summaries) == len(samples)
-        found = self._judged(summaries) if is_whole else at_best
+        found = self._judged(summaries, gates) if is_whole else at_best
         if not found.holds:
             for index, moved in distances.items():
                 self._suspicion[index] = moved
@@ -121,16 +124,18 @@ class Checker:
         outputs = reference.outputs or {}
         return self._summary(index, self._sides.gate.compare(sample.arrays, outputs, outputs))
 
-    def _judged(self, summaries: dict[int, Summary], at_best: bool = False, strict: bool = False) -> Check:
+    def _judged(
+        self, summaries: dict[int, Summary], limits: Gates, at_best: bool = False, strict: bool = False
+    ) -> Check:
         """`at_best` says that some of the samples have not been run, and stand here as unchanged."""
         summary = Summary()
         for each in summaries.values():
             summary += each
         totals, scored = totals_of(summary), None
-        if self._gates.max_map_drop is not None:
+        if limits.max_map_drop is not None:
             labels = self._labels
             scored = mean_ap.against_labels(summary, labels)[0] if labels else mean_ap.against_reference(summary)
-        gates = self._gates.check(summary, totals, scored)
+        gates = limits.check(summary, totals, scored)
         # A few samples without any detection leave a gate nothing to measure. They hold if nothing has changed.
         counted = gates if strict else [gate for gate in gates if gate.value is not None]
         found = verdict(summary, counted)

@@ -117,7 +117,7 @@ class Job:
     def _describe(self, repair: Repair, found: Found, search: Search, conversion: Conversion) -> None:
         kept, samples = found.kept or [], found.split.searched
         repair.kept = [name for name in conversion.parts if name in kept]
-        repair.searched, repair.held_out = search.check(kept, samples), found.held_out
+        repair.searched, repair.held_out = search.check(kept, samples, in_full=True), found.held_out
         makers = conversion.makers
         for name in repair.kept:
             # What a converted node makes is rounded whether or not this one is kept.
@@ -127,7 +127,11 @@ class Job:
             repair.reasons[name] = Reason(
                 conversion.parts[name].main.op_type, damage, without.summary if without else None
             )
-        repair.minimal = all(reason.without for reason in repair.reasons.values())
+        is_pruned, has_margin = (
+            all(each.without for each in repair.reasons.values()),
+            search.gates != self.request.gates,
+        )
+        repair.minimal = is_pruned and not has_margin
         listed = [node.name for node in nodes_kept(conversion, kept) if not op_of(node).has(Trait.CLAMPS)]
         listed = list(dict.fromkeys([*repair.kept, *listed]))
         if conversion.has_halves:
@@ -136,12 +140,14 @@ class Job:
         else:
             repair.tool_options = {**(converters.int8_options(self.models.original) if self.to else {})}
             repair.tool_options["nodes_to_exclude"] = listed
-        if not repair.minimal:
+        if not is_pruned:
             repair.notes.append(f"the search stopped at --max-trials {self.most_trials}, so fewer nodes may do")
         repair.notes += [
             f"an earlier answer failed on the held-out samples ({check.summary}), so half of them joined the search"
             for check in found.failed
         ]
+        if has_margin:
+            repair.notes.append("after that it searched with stricter gates, so fewer nodes may just pass yours")
 
     def _saved(self, model: Model, name: str) -> Model:
         (folder := self.scratch / "repaired").mkdir()

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from onnxval.comparison.acceptance import Gates
 from onnxval.repairs.result import Check
 from onnxval.repairs.search import Search
 
 _MOST_SEARCHED = 64
+_MOST_FAILURES = 2
+# After each failure, the search allows itself this much of what the gates allow.
+_SLACK_LEFT = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Found:
 
 
 def search_and_check(search: Search, split: Split, names: list[str]) -> Found:
-    """The fewest nodes only just pass. If they fail on other samples, the next round learns from half of those."""
+    """If the fewest nodes fail on the held-out samples, the next round learns from half of those."""
     kept: list[str] | None = []
     failed: list[Check] = []
     while True:
@@ -49,8 +53,18 @@ def search_and_check(search: Search, split: Split, names: list[str]) -> Found:
             return Found(split, None, None, tuple(failed))
         kept = search.fewest(kept, split.searched)
         check = search.check(kept, split.held_out, in_full=True) if split.held_out else None
-        if check is None or check.holds or len(split.held_out) < 2 or len(failed) == 2:
+        if check is None or check.holds or len(split.held_out) < 2 or len(failed) == _MOST_FAILURES:
             return Found(split, kept, check, tuple(failed))
         failed.append(check)
         worst = next((index for index in split.held_out if names[index] == check.worst), split.held_out[0])
-        split = split.learning_from(worst)
+        split, search.gates = split.learning_from(worst), _with_margin(search.gates)
+
+
+def _with_margin(gates: Gates) -> Gates:
+    """A share that only just passes on some samples fails on others about half of the time."""
+    return replace(
+        gates,
+        min_recall=gates.min_recall and 1 - (1 - gates.min_recall) * _SLACK_LEFT,
+        max_changed=gates.max_changed and gates.max_changed * _SLACK_LEFT,
+        max_map_drop=gates.max_map_drop and gates.max_map_drop * _SLACK_LEFT,
+    )

@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
+from onnxval.comparison.acceptance import Gates
 from onnxval.experiments.damages import damages_by_part
 from onnxval.experiments.minimise import pruned, shortest_prefix
 from onnxval.numerics.damage import NOTABLE, Damage
@@ -40,20 +41,23 @@ class Search:
         self._conversion, self._checker, self._budget, self._announce = conversion, checker, budget, announce
         self._models = TrialModels(conversion, scratch)
         self._most_trials, self.trials = most_trials, 0
-        self._checks: dict[tuple[frozenset[str], tuple[int, ...]], Check] = {}
+        self._checks: dict[tuple[frozenset[str], tuple[int, ...], Gates], Check] = {}
+        self.gates = checker.gates
         self._ranking: list[str] | None = None
         self.damages: dict[str, list[Damage]] = {}
 
     def check(self, kept: Collection[str], samples: Sequence[int], in_full: bool = False) -> Check:
-        key = frozenset(kept), tuple(samples)
+        """One `in_full` is for the report, and so by the user's own gates."""
+        gates = self._checker.gates if in_full else self.gates
+        key = frozenset(kept), tuple(samples), gates
         if key not in self._checks:
             self._count(f"{len(kept):,} of {len(self._conversion.parts):,} nodes in float32")
-            self._checks[key] = self._checker.check(self._models.keeping(kept), samples, in_full)
+            self._checks[key] = self._checker.check(self._models.keeping(kept), samples, gates, in_full)
         return self._checks[key]
 
     def without(self, name: str, kept: Collection[str], samples: Sequence[int]) -> Check | None:
         """If converting this one of the kept nodes has been tried."""
-        return self._checks.get((frozenset(kept) - {name}, tuple(samples)))
+        return self._checks.get((frozenset(kept) - {name}, tuple(samples), self.gates))
 
     def enough(self, samples: Sequence[int], start: Sequence[str] = ()) -> list[str] | None:
         """Nodes that suffice, the most needed first, among them `start`. None if not even all of them do."""
@@ -68,18 +72,20 @@ class Search:
         for guess in (suspects[:count] for count in _FIRST_GUESSES):
             if suffices(guess):
                 return [*guess, *start]
-        if not suffices(by_damage):
+        if self._ranking is None and not suffices(by_damage):
             return None
         self._ranking = self._ranking or self._by_effect(samples)
         ranked = [name for name in self._ranking if name not in start]
-        enough = next(ranked[:count] for count in _doubling(len(ranked)) if suffices(ranked[:count]))
+        enough = next((ranked[:count] for count in _doubling(len(ranked)) if suffices(ranked[:count])), None)
+        if enough is None:
+            return None
         known = len(enough) // 2
         added = enough[:known] + shortest_prefix(enough[known:], lambda more: suffices(enough[:known] + more))
         return [*start, *added]
 
     def fewest(self, kept: Sequence[str], samples: Sequence[int]) -> list[str]:
         def suffices(chosen: list[str]) -> bool:
-            is_known = (frozenset(chosen), tuple(samples)) in self._checks
+            is_known = (frozenset(chosen), tuple(samples), self.gates) in self._checks
             return (is_known or self.trials < self._most_trials) and self.check(chosen, samples).holds
 
         return pruned(kept, suffices)

@@ -35,13 +35,14 @@ def _rows(repair: Repair, verbose: bool) -> Iterator[Row]:
         )
         if reason.damage and reason.without and (verbose or len(repair.kept) <= FEW):
             yield "", f"  in {repair.format}: {reason.without}"
-    yield from _check_rows("before", repair.plain, with_gates=False)
+    is_plain = repair.searched is not None and not repair.kept
+    yield from _check_rows("before", None if is_plain else repair.plain, with_gates=False)
     yield from _check_rows("searched", repair.searched)
     yield from _check_rows("held out", repair.held_out)
     if repair.searched is not None and repair.held_out is None:
         yield "held out", "nothing: there is only one sample, so the model may fail on any other"
-    for name, figures in repair.figures.items():
-        yield f"plain {repair.format}".replace("float", "fp") if name == "plain" else name, _describe(figures)
+    labels = {"float32": "float32", "plain": repair.format} | ({} if is_plain else {"repaired": "repaired"})
+    yield from ((label, _describe(repair.figures[name])) for name, label in labels.items() if name in repair.figures)
     if repair.kept:
         yield "python", ", ".join(f"{key}={value!r}" for key, value in repair.tool_options.items())
     proof = "; converting any one kept node breaks the results" * (repair.minimal and bool(repair.kept))

@@ -7,6 +7,7 @@ import torch
 import onnxval
 from converted import FEATURES, half, head, normalised, pictures, quantized
 from graphs import normal, parse
+from onnxval.arithmetic import Arithmetic
 from onnxval.load.model import load_model
 from onnxval.numerics.damage import in_float16
 from onnxval.runtimes import parse_provider
@@ -35,6 +36,18 @@ def test_an_overflow_that_float32_hides_is_inconclusive_and_shows_in_true_float1
 def test_a_hidden_underflow_is_inconclusive_too():
     found = against(normalised(), half(normalised()), pictures(2e-5))
     assert (found.verdict, next(node.name for node in found.nodes if node.beyond_float16)) == ("inconclusive", "square")
+
+
+def test_a_mean_whose_float16_sum_overflows_is_an_overflow_where_the_runtime_sums_so():
+    class HalfSums(Scripted):
+        def reduced_arithmetic(self, quantized, halves):
+            return [Arithmetic(low_precision=True)] * halves
+
+    model, inputs = parse("(float[16] x) => (float[1] y) { [mean] y = ReduceMean(x) }"), {"x": np.full(16, 5e3, "f4")}
+    overflowing = {"y": lambda value, call: value * (torch.inf if value.dtype == torch.float16 else 1)}
+    found = against(model, half(model), inputs, [HalfSums(changes=overflowing)])
+    assert (found.verdict, found.first_divergent.cause, found.first_divergent.node) == ("drift", "overflow", "mean")
+    assert against(model, half(model), inputs, [Scripted(changes=overflowing)]).faults == ["mean"]
 
 
 def test_true_float16_rounds_after_every_node():

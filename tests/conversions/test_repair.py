@@ -114,6 +114,13 @@ def test_a_tensor_that_two_float32_operators_read_is_cast_once(tmp_path):
     onnx.checker.check_model(found.output, full_check=True)
 
 
+def test_after_a_failure_the_search_leaves_a_margin(tmp_path):
+    """One of the four searched samples would be allowed to change by the user's gate, but not by the stricter one."""
+    inputs = pictures(1, 250, 1, 1, 1)
+    found = onnxval.repair(normalised(), inputs=inputs, to="float16", output=tmp_path / "out.onnx", max_changed=0.3)
+    assert (found.kept, found.minimal, found.searched.gates[0].limit) == (OVERFLOWING, False, 0.3)
+
+
 def test_bad_requests_are_refused(tmp_path):
     onnx.save(normalised(), model := tmp_path / "model.onnx")
     output = tmp_path / "out.onnx"
