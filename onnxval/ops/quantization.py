@@ -332,13 +332,21 @@ def _integer_product_allowance(call: Call) -> Estimate:
         return call.unrounded(value)
     x, w, x_zero, w_zero = (call.optional(position) for position in range(4))
     assert x is not None and w is not None
-    require(w.is_exact and (w_zero is None or w_zero.is_exact), "integer weights that may go either way")
     is_matrix = call.node.op_type == "MatMulInteger"
-    shifts = x.bound() + (0 if x_zero is None else per_row(x_zero.bound()))
-    offsets = 0 if w_zero is None else w_zero.held if is_matrix else spread(w_zero.held, w.held, 0)
-    operands = shifts, (w.held.float() - offsets).abs_()
+
+    def per_weight(values: Tensor) -> Tensor:
+        return values if is_matrix else spread(values, w.held, 0)
+
     product = call.inner(MATMUL if is_matrix else CONV, x, w, **call.attributes)
-    return call.unrounded(value, product.run(operands)[0])
+    shifts = x.bound() + (0 if x_zero is None else per_row(x_zero.bound()))
+    weights = w.held.float() - (0 if w_zero is None else per_weight(w_zero.held))
+    error = product.run((shifts, weights.abs_()))[0]
+    # Weights that the graph itself quantizes, and a runtime folds away, may have ties of their own.
+    if not (w.is_exact and (w_zero is None or w_zero.is_exact)):
+        levels = x.held.float() - (0 if x_zero is None else per_row(x_zero.held))
+        weight_shifts = w.bound() + (0 if w_zero is None else per_weight(w_zero.bound()))
+        error += product.run((levels.abs_() + shifts, weight_shifts))[0]
+    return call.unrounded(value, error)
 
 
 def _n_bit_allowance(call: Call) -> Estimate:

@@ -185,3 +185,15 @@ def test_allowances_are_carried_through_a_fused_region(body):
         runtime = Scripted(hides="qszt", changes={"y": lambda y, call, gain=gain: y * gain})
         (found,) = audited(model, {"x": ROWS}, runtime).findings
         assert (type(found).__name__, len(found.region.nodes)) == (kind, 2)
+
+
+@pytest.mark.parametrize(("shift", "kind"), [(0, "Right"), (300, "Wrong")])
+def test_weights_that_are_quantized_on_a_tie_inside_a_region_are_judged(shift, kind):
+    weights = np.linspace(0, 25.5, 8, dtype=np.float32).reshape(4, 2)
+    weights[1, 0] = 0.35
+    model = parse(
+        "(uint8[3,4] x) => (int32[3,2] y) { q, s, z = DynamicQuantizeLinear(w) y = MatMulInteger(x, q) }", w=weights
+    )
+    runtime = Scripted(hides="qsz", changes={"y": lambda y, call: y + shift})
+    (found,) = audited(model, {"x": levels(3, 4)}, runtime).findings
+    assert type(found).__name__ == kind
