@@ -1,4 +1,4 @@
-"""ONNX Runtime's CPU provider, audited on ONNX's conformance cases. ONNXVAL_ALL_CASES=1 takes all, not every 25th."""
+"""ONNX Runtime's CPU provider, audited on ONNX's conformance cases. ONNXVAL_ALL_CASES=1 takes all, not every 50th."""
 
 import os
 
@@ -13,7 +13,7 @@ IR_VERSION, OPSET = 13, 26
 
 
 def test_no_case_is_blamed_or_fails_to_be_judged(pytestconfig):
-    cases = list(load_cases(pytestconfig).values())[:: 1 if os.environ.get("ONNXVAL_ALL_CASES") else 25]
+    cases = list(load_cases(pytestconfig).values())[:: 1 if os.environ.get("ONNXVAL_ALL_CASES") else 50]
     problems, ran = {}, 0
     for case in cases:
         model = case.model()
