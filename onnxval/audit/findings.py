@@ -98,7 +98,7 @@ class Audit:
     ran_on: Mapping[str, str] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     # Why a node without a finding has none.
-    unreached: str = "its output was not exposed"
+    unreached: str = "the runtime does not show its output"
     first_non_finite: str | None = None
     notes: tuple[str, ...] = ()
     # Set if the tapped run did not end.

@@ -33,7 +33,7 @@ _CLEAR = 2.5
 # As relative L2: more than any format's rounding adds in one region.
 _BEYOND_FORMATS = 0.05
 _MAYBE_ORT_CPU = {ORT_CPU, FOLDED, UNRECORDED}
-_TOO_LARGE = "too few of the tensors before it were exposed"
+_TOO_LARGE = "the runtime shows too few of the tensors before it"
 
 
 def main_node(nodes: Sequence[ir.Node]) -> ir.Node:
@@ -146,7 +146,7 @@ def _settles(check: oracle.Check, own: OwnError) -> bool:
 
 def oracle_failure(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0][:200]
-    return f"the oracle failed ({type(error).__name__}{': ' * bool(first_line)}{first_line})"
+    return f"recomputing it in float64 failed ({type(error).__name__}{': ' * bool(first_line)}{first_line})"
 
 
 def _check(members: list[Step], arithmetic: Arithmetic) -> oracle.Check:
@@ -180,10 +180,10 @@ def describe_wrong(own: OwnError) -> str:
     """The tensor, the count, the worst index, both values and the allowance."""
     difference = own.difference
     if difference.mismatch:
-        return f"{difference.tensor}: the oracle and {own.provider} have {difference.mismatch}"
+        return f"{difference.tensor}: the float64 result and {own.provider} have {difference.mismatch}"
     count = f"{own.outside:,} of {difference.elements:,} elements of {difference.tensor}"
     if difference.worst_index is None or difference.actual is None or difference.expected is None:
-        return f"{count} differ from the oracle's"
+        return f"{count} differ from the float64 result"
     allowed = f"±{own.allowance:.2g} allowed" if own.allowance > 0 else "no error allowed"
     return (
         f"{count} {'is' if own.outside == 1 else 'are'} wrong; at {difference.worst_index}, "
@@ -240,7 +240,7 @@ def _estimate(step: Step, arithmetic: Arithmetic) -> list[Estimate]:
         if is_random(step.node) or not all(estimate.is_exact for estimate in given):
             raise
         case = f" ({lacking})" if op_of(step.node).semantics else ""
-        step.replayed = f"the oracle lacks {step.node.op_type}{case}"
+        step.replayed = f"onnxval has no definition of {step.node.op_type}{case}"
         return oracle.replayed(_replay(step, lacking), arithmetic, step.device)
     for estimate in estimates:
         # A node without inputs, such as Constant, does not know the device.

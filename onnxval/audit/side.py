@@ -18,7 +18,7 @@ from onnxval.runtimes import Arrays, Run
 _MOST_ATTEMPTS = 12
 # An untouched run may lie this many times as far from a right tapped run as other right tapped runs do.
 _VARIATION_SLACK = 4
-NOT_REPRODUCED = "the tapped run did not give the untouched run's results"
+NOT_REPRODUCED = "the results changed when the model was run again to see its inner tensors"
 
 
 def audit(run: Run, scope: Scope) -> Audit:

@@ -202,7 +202,9 @@ class Steps:
             arrived, value = next(self.tap.tensors, (None, None))
             if arrived is None:
                 label = self._run.side.label
-                raise ProviderError(f"{label}: its tapped run ended without the tensor {name!r}", provider=label)
+                raise ProviderError(
+                    f"{label}: the run that reads its inner tensors ended without {name!r}", provider=label
+                )
             if arrived in self._exposed:
                 self._early[arrived] = value
         value = self._early.pop(name)

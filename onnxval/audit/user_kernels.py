@@ -112,7 +112,7 @@ def _look_closer(step: Step, right: Right) -> Finding:
     estimates = (estimate for each in members for estimate in each.estimates[arithmetic])
     has_jumps = any(not each.is_exact and (each.ties is not None or not is_float(each.held)) for each in estimates)
     error, largest = own.difference.relative_l2, _LARGEST_PASSED_IF_REDUCED if own.precision else _LARGEST_PASSED
-    too_wide = Unknown(region, f"it is {error:.1e} (relative) from the oracle, and its allowance is too wide to tell")
+    too_wide = Unknown(region, f"it is {error:.1e} (relative) from the float64 result, which may be rounding or a bug")
     passed = too_wide if error > largest and not has_jumps else right
     if not error or sum(op_of(each.node).has(Trait.PRODUCT) and not each.constant for each in members) < 2:
         return passed

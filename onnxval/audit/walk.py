@@ -72,7 +72,7 @@ class _Walk:
         self._notes += self._skipped.notes(self._run.runtime)
         findings = with_formats_shown(self._findings.values(), self._is_users)
         found = Audit(self._ran_on, tuple(findings), notes=tuple(dict.fromkeys(self._notes)))
-        reason = "the tapped run failed before it" if self._failure else found.unreached
+        reason = "reading the inner tensors failed before it" if self._failure else found.unreached
         return dataclasses.replace(
             found,
             unreached=reason,
@@ -178,7 +178,7 @@ class _Walk:
             return Unknown(region, str(error))
         except ProviderError as error:
             self._run.provider.require_open()
-            return Unknown(region, f"its subgraph could not be run and tapped on its own ({error})", failed=True)
+            return Unknown(region, f"its subgraph could not be run on its own ({error})", failed=True)
         except Exception as error:
             return Unknown(region, oracle_failure(error), failed=True)
         if any(is_random(node) for node in (each for body in subgraphs(step.node) for each in body.all_nodes())):

@@ -12,7 +12,7 @@ import click
 
 from onnxval.cli.signals import interruptible
 from onnxval.errors import OnnxvalError
-from onnxval.views.text import plain
+from onnxval.views.text import fold, plain
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = ("compare", "repair", "reduce", "record", "ops", "preprocess", "providers", "build", "demo")
@@ -44,7 +44,7 @@ class _Commands(click.Group):
                 ctx.exit(_PIPE_CLOSED)
             if os.environ.get("ONNXVAL_DEBUG"):
                 sys.excepthook(type(error), error, error.__traceback__)
-            click.echo(f"onnxval: {plain(_message(error))}", err=True)
+            click.echo(fold(f"onnxval: {plain(_message(error))}"), err=True)
             ctx.exit(_CANNOT_RUN)
 
 
@@ -59,7 +59,9 @@ def _message(error: BaseException) -> str:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="onnxval")
 def main() -> None:
-    """Find where an ONNX model diverges between ONNX Runtime CPU, CUDA and Triton, and why.
+    """Check that an ONNX model keeps its results on another runtime, or after an export or a conversion.
+
+    If it does not, find the node where that starts, why, and what cures it. Start with `onnxval demo`.
 
     Exit codes: 0 the results hold, 1 they do not or a node is wrong, 2 something could not run, 3 nothing was compared.
     """

@@ -12,7 +12,7 @@ from onnxval.cli import options
 @click.command(cls=options.SeveralValues)
 @click.argument("model")
 @options.providers_option
-@click.option("--against", metavar="OTHER.onnx", help="Make this twin (fp16, int8, re-exported) the candidate.")
+@click.option("--against", metavar="OTHER.onnx", help="Compare MODEL with this float16, int8 or re-exported copy.")
 @click.option("--source", metavar="FILE.py:FUNCTION", help="Make the PyTorch module that this returns the reference.")
 @options.input_options
 @options.result_options
@@ -31,7 +31,7 @@ from onnxval.cli import options
 @click.option("--markdown", type=options.OUTPUT_FILE, help="Write Markdown, for a pull request's comment.")
 @click.option("-v", "--verbose", is_flag=True, help="Add the table of nodes and every flip.")
 def compare(verbose: bool, **arguments: Any) -> None:
-    """Run MODEL on several providers and name the first divergent node."""
+    """Run MODEL on several providers, and say whether its results change, where and why."""
     from onnxval.pipeline.comparing import comparing
     from onnxval.pipeline.request import Request
     from onnxval.views.progress import progress_bar

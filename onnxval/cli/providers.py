@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import click
 
+from onnxval.views.text import fold
+
 
 @click.command()
 def providers() -> None:
@@ -14,4 +16,4 @@ def providers() -> None:
     for found in check_providers(installed_providers()):
         state = click.style("no ", fg="red") if found.problem else click.style("yes", fg="green")
         details = ", ".join(value if key == "device" else f"{key} {value}" for key, value in found.info.items())
-        click.echo(f"{found.name:<10} {state}  {found.problem or details}")
+        click.echo(fold(f"{found.name:<10} {state}  {found.problem or details}", 16))

@@ -17,7 +17,7 @@ _NOTHING_TO_REDUCE = 3
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="FOLDER", help="A new folder, or an earlier reduction.")
 @options.providers_option
-@click.option("--against", metavar="OTHER.onnx", help="Reduce to the node that differs in this twin.")
+@click.option("--against", metavar="OTHER.onnx", help="Reduce to the node that differs in this copy of MODEL.")
 @options.input_options
 @options.result_options
 @click.option("--exact", is_flag=True, help="Reduce any difference, even rounding.")

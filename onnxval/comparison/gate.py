@@ -71,7 +71,9 @@ class Gate:
         gated = {name: (reference[name], candidate[name]) for name in reference if name in candidate}
         differences = {name: measure(name, *pair) for name, pair in gated.items()}
         lost = {
-            name: Difference(name, 1, 1, mismatch="the twin lacks it") for name in reference if name not in candidate
+            name: Difference(name, 1, 1, mismatch="the second model lacks it")
+            for name in reference
+            if name not in candidate
         }
         cosines = {name: _lowest_cosine(*gated[name]) for name in self.embeddings(reference) if name in gated}
         outcome, read = None, tuple[str, ...]()
@@ -85,7 +87,9 @@ class Gate:
         objections = {
             name: self._objection(name, each, *gated[name], cosines.get(name)) for name, each in measured.items()
         }
-        failing = dict.fromkeys(lost, "the twin lacks it") | {name: text for name, text in objections.items() if text}
+        failing = dict.fromkeys(lost, "the second model lacks it") | {
+            name: text for name, text in objections.items() if text
+        }
         severity = max((each.size for each in (measured | lost).values()), default=0.0)
         cosine = min(cosines.values(), default=None)
         is_void = all_nan(reference) and all_nan(candidate)

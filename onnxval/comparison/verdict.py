@@ -11,7 +11,7 @@ from onnxval.comparison.summary import Summary
 from onnxval.report import GateResult, Verdict
 from onnxval.runtimes.session import USER_KERNEL
 
-DISPUTED = "both sides depart from the oracle in the same way: they share a bug, or the oracle misreads this case"
+DISPUTED = "both sides depart from the float64 result in the same way: they share a bug, or onnxval misreads this case"
 
 
 def verdict(summary: Summary, gates: Sequence[GateResult] = ()) -> Verdict:

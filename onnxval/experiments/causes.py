@@ -162,7 +162,7 @@ class CauseSearch:
         name = self._opening([name for name in self._tied if len(set(readings(name))) > 1])
         if name is None:
             return None
-        labels = ("the reference", "the twin") if self.table.twins else [run.side.label for run in self.trial.runs]
+        labels = ("the first model", "the second") if self.table.twins else [run.side.label for run in self.trial.runs]
         taken = [
             f"on {label}, {each or 'it gives the usual result'}"
             for label, each in zip(labels, readings(name), strict=True)
@@ -177,7 +177,7 @@ class CauseSearch:
         if name is None:
             return Cause(None, "unexplained: no node could be compared")
         unknown, size = self.table.unknown(name), self.table.trace.gaps[name].size
-        why = f"it was not judged: {unknown.reason}" if unknown else "it is within its allowance on both sides"
+        why = f"it was not judged: {unknown.reason}" if unknown else "it is right, but for rounding, on both sides"
         found = self._at(name, CANDIDATE, "unexplained", False, f"the gap opens here, to {size:.2g} relative; {why}")
         beyond = "; errors of the size measured at the nodes do not open such a gap" * tested
         return Cause(found, f"unexplained: the gap opens at {name}{beyond}")

@@ -31,7 +31,7 @@ def estimate(node: ir.Node, inputs: Sequence[Estimate | None], arithmetic: Arith
     if op.is_random(node):
         raise Unsupported(f"{node.op_type} is random")
     if op.semantics is None:
-        raise Unsupported(f"the oracle lacks {node.op_type} at opset {node.version}")
+        raise Unsupported(f"onnxval has no definition of {node.op_type} at opset {node.version}")
     storage = arithmetic.storage
     # What is read on the host, such as Resize's scales, sets the node up and is not computed with.
     given = [item and item.stored_as(None if at in op.host else storage).as_input() for at, item in enumerate(inputs)]

@@ -38,7 +38,7 @@ def changed_attribute(step: Step, other: ir.Node) -> str | None:
         return None
     name = next((name for name in names if not _gives_the_same(step, {name: theirs.get(name)})), names[0])
     twin, reference = _describe(node, ours, name), _describe(other, theirs, name)
-    return f"the attribute {name} is {twin} in the twin and {reference} in the reference"
+    return f"the attribute {name} is {twin} in the second model and {reference} in the first"
 
 
 @functools.cache

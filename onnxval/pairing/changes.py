@@ -107,7 +107,7 @@ def _compare(step: Step, partner: Step) -> tuple[_Change | None, bool]:
     """What differs between two nodes that read the same tensors, and whether narrower weights explain the rest."""
     node, other = step.node, partner.node
     if node.op_type != other.op_type:
-        return _Change(f"the twin has {node.op_type} where the reference has {other.op_type}"), False
+        return _Change(f"the second model has {node.op_type} where the first has {other.op_type}"), False
     if subgraphs(node) or op_of(node).has(Trait.CASTS):
         return None, False
     if not _is_quantized(node) and (attribute := changed_attribute(step, other)):
@@ -142,7 +142,7 @@ def _compare_weights(slots: list[Slot], declared: list[ir.Value], step: Step) ->
         nodes = {*nodes, later}
     difference = measure(name, expected.held, held)
     if difference.mismatch:
-        return _Change(f"its weight {name} has {difference.mismatch} in the twin"), False
+        return _Change(f"its weight {name} has {difference.mismatch} in the second model"), False
     if is_float(held) and is_float(expected.held):
         a, b = expected.held.double(), held.double()
         gap = (a - b).abs().masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)

@@ -38,7 +38,7 @@ def lost_outputs(reference: Run, kept: set[str]) -> list[Finding]:
     """`kept` has the reference's names for the twin's outputs."""
     lost = (value for value in reference.model.graph.outputs if value.name not in kept)
     return [
-        Wrong(region_of([maker]), f"the twin lacks the output {value.name}", cause="model", confirmed=True)
+        Wrong(region_of([maker]), f"the second model lacks the output {value.name}", cause="model", confirmed=True)
         for value in lost
         if (maker := value.producer()) is not None
     ]
@@ -71,7 +71,7 @@ def judge_rewrites(runs: tuple[Run, Run], pairing: Pairing, trace: Trace, scope:
             reason = f"it stands for the reference's {theirs}, and could not be held against that: {found.reason}"
             findings.append(Unknown(region, reason, found.failed))
         elif isinstance(found, Wrong) and found.own is not None and not _is_rounding(found, trace, last):
-            text = f"the twin does not compute what the reference's {theirs} would: {found.description}"
+            text = f"the second model does not compute what the first's {theirs} would: {found.description}"
             findings.append(dataclasses.replace(found, region=region, description=text, cause="model", confirmed=True))
     trace.failure = trace.failure or audited.failure
     return findings

@@ -71,7 +71,7 @@ class _Splice:
             self._weights.append(ir.val(value.name, weight.dtype, ir.Shape(weight.shape.numpy()), const_value=weight))
             return self._weights[-1]
         if value not in conversion.versions:
-            raise InputError(f"the twin has nothing that stands for the tensor {value.name!r}")
+            raise InputError(f"the second model has nothing that stands for the tensor {value.name!r}")
         first, *later = conversion.versions[value]
         kind, maker = conversion.type_of(value) or ir.DataType.FLOAT, first.producer()
         is_plain = not conversion.is_integer(first, value) and conversion.type_of(first) in (kind, None)
@@ -123,7 +123,7 @@ class _Splice:
 
     def _grid(self, version: ir.Value) -> list[ir.Value | None]:
         if (parameters := grid_parameters(version)) is None:
-            raise InputError(f"the scale of the twin's tensor {version.name!r} cannot be found")
+            raise InputError(f"the scale of the second model's tensor {version.name!r} cannot be found")
         return [value and self._copy[value] for value in parameters]
 
     def _add(self, op_type: str, inputs: list[ir.Value | None], name: str, **attributes: int) -> ir.Value:

@@ -129,7 +129,7 @@ def _describe_run(sides: OpenSides, data: DataSet) -> dict[str, str]:
         # A version's number would not tell two commits apart.
         "onnxval's version": _digest_of(sorted(Path(__file__).parents[1].rglob("*.py"))),
         "the model": model_hash(models.original),
-        "the twin": None if models.twin is models.original else model_hash(models.twin),
+        "the second model": None if models.twin is models.original else model_hash(models.twin),
         "the module": [each.export.module.digest() for each in runtimes if isinstance(each, SourceRuntime)],
         "the file of --source": _digest_of(code_files(request.source_file)),
         "the inputs": _digest_of(data.source.files),

@@ -133,6 +133,6 @@ def _with_twin_changes(case: Case, trace: Trace, results: Results) -> Case:
     is_settled = reference.wrong or candidate.wrong or any(isinstance(each, Wrong) for each in found)
     is_apart = max([results.severity, *(each.size for each in results.differences)]) > REEXPORT
     if is_apart and not is_settled and trace.gaps and trace.failure is None:
-        trial.announce("judging what the twin has rewritten")
+        trial.announce("judging what the second model has rewritten")
         found += judge_rewrites(trial.runs, trial.pairing, trace, trial.scope)
     return dataclasses.replace(case, audits=(reference, candidate.with_findings(found))) if found else case

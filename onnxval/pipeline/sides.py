@@ -34,7 +34,7 @@ class Models:
     def __post_init__(self) -> None:
         if missing := [spec.name for spec in self.twin.inputs if spec.name not in self._input_names]:
             raise InputError(
-                f"{self.twin.name} has the input {missing[0]!r}, which the reference model lacks: it is no twin"
+                f"{self.twin.name} has the input {missing[0]!r}, which the first model lacks: they are not comparable"
             )
         if not self.output_names:
             raise InputError(f"{self.twin.name} and {self.original.name} have no output in common")

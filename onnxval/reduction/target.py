@@ -69,7 +69,7 @@ def _divergence(comparison: Comparison, report: Report) -> Divergence:
         where = f" at {found.node}" if found else ""
         raise NotReproduced(
             f"the verdict is {comparison.verdict}{where}, and no node of either model is wrong: the difference builds "
-            "up across the twin, so no piece of it shows it. `onnxval compare` lists the nodes that add the most"
+            "up over many nodes, so no piece of it shows it. `onnxval compare` lists the nodes that add the most"
         )
     if found is None:
         node = next((node for node in comparison.nodes if node.name == comparison.first_difference), None)

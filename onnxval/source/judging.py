@@ -76,7 +76,7 @@ class Judgement:
             reason = f"{whose} gives another result, which may be the export's fault or that of ORT's {stand_ins[0]}"
             self._leave(found.nodes, reason, failed=True)
         elif found.nodes and self._agrees_on_ort(found):
-            self._leave(found.nodes, f"{whose} agrees with ONNX Runtime's CPU kernels, but not with the oracle")
+            self._leave(found.nodes, f"{whose} agrees with ONNX Runtime's CPU kernels, but not with onnxval's own")
         else:
             self._add(self._blame.of(found), found)
 

@@ -100,7 +100,7 @@ def _problems(policy: Policy, expected: Arrays, actual: Arrays, truth: Arrays) -
         yield from (
             policy.problems(name, value, actual[name], truth.get(name))
             if name in actual
-            else [f"the twin lacks the output {name}"]
+            else [f"the second model lacks the output {name}"]
         )
 
 

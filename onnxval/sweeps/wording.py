@@ -27,7 +27,7 @@ def describe_comparison(comparison: Comparison, exact: bool = False) -> str:
         decision = re.sub(r"(?<=\bon )(reference|candidate)\b", lambda m: labels.get(m[0], m[0]), divergent.description)
         sentences.insert(0, f"{divergent.node} decides otherwise: {decision}")
     if comparison.verdict == "drift":
-        sentences.insert(0, "no node is wrong, but an output is past its gate")
+        sentences.insert(0, "no node is wrong, but an output differs too much")
     return "; ".join(sentences)
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from onnxval.sweeps.results import HOW_TO_TEST, CaseResult, SweepReport
-from onnxval.views.text import plain
+from onnxval.views.text import fold, plain
 
 _ORDER = ("fault", "flip", "drift", "error", "inconclusive", "identical", "rounding", "precision", "unsupported")
 
@@ -29,7 +29,8 @@ def render_matrix(report: SweepReport, verbose: bool = False) -> str:
         "",
         *(f"{label}: {', '.join(f'{k} {v}' for k, v in info.items())}" for label, info in report.providers.items()),
     ]
-    return "\n".join(map(plain, lines))
+    replays = {plain(result.replay) for result in report.results}
+    return "\n".join(line if line.strip() in replays else fold(line) for line in map(plain, lines))
 
 
 def _matrix(report: SweepReport) -> Iterator[str]:
@@ -49,7 +50,7 @@ def _matrix(report: SweepReport) -> Iterator[str]:
 def _legend(report: SweepReport, listed: bool) -> Iterator[str]:
     outcomes = {result.outcome for result in report.results}
     if outcomes & {"rounding", "precision"}:
-        yield "  ULP: the worst element, within its allowance; the count is large where a value is near zero"
+        yield "  ULP: how many steps of its type the worst element is off; rounding makes that large near zero"
     if "unsupported" in outcomes:
         yield "  unsupported: no kernel for the case, so it was not tested" + ("" if listed else " (-v lists them)")
     if report.without_cases:

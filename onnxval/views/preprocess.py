@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxval.preprocess.result import TOLERANCE, Effect, Gap, PreprocessReport
-from onnxval.views.text import plain
+from onnxval.views.text import fold, plain
 
 _CHANGES_SHOWN = 5
 
@@ -22,7 +22,7 @@ def render_preprocess(report: PreprocessReport) -> str:
         facts.append(("untested", f"these images would not show {', '.join(report.untested)}"))
     facts += [("note", note) for note in report.notes]
     lines = [f"{report.subject}   {headline}", *(f"  {label:<9} {text}" for label, text in facts), *_table(report)]
-    return "\n".join(map(plain, lines))
+    return "\n".join(fold(plain(line), 12) for line in lines)
 
 
 def _diagnosis(report: PreprocessReport) -> Iterator[tuple[str, str]]:

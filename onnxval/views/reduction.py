@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.text import Text
 
 from onnxval.reduction.result import Reduction
-from onnxval.views.text import plain
+from onnxval.views.text import fold, plain
 
 _MOST_NAMED = 6
+_CAUSES = {"kernel": "a wrong kernel", "optimizer": "the optimizer", "model": "the two models differ"}
 
 
 def print_reduction(reduction: Reduction, console: Console | None = None) -> None:
@@ -20,15 +21,18 @@ def print_reduction(reduction: Reduction, console: Console | None = None) -> Non
     headline = Text.assemble((plain(reduction.folder), "bold"), "   ", ("REDUCED", "bold green"), f"   to {kept}")
     console.print(headline, soft_wrap=True)
     for label, text in _rows(reduction):
-        console.print(Text.assemble((f"  {label:<9}", "bold"), plain(text)), soft_wrap=True)
+        line = f"  {label:<9}{plain(text)}"
+        row = Text(line if label in ("run", "judge") else fold(line, 11))
+        row.stylize("bold", 0, 11)
+        console.print(row, soft_wrap=True)
 
 
 def _rows(reduction: Reduction) -> Iterator[tuple[str, str]]:
     found = reduction.divergence
-    where = "in the twin" if found.cause == "model" else f"on {found.provider}"
+    where = "in the second model" if found.cause == "model" else f"on {found.provider}"
     passes = f" ({' + '.join(found.optimizers)})" if found.optimizers else ""
     yield "node", f"{found.node} ({found.op_type}) {where}"
-    yield "cause", f"{found.cause}{passes}"
+    yield "cause", f"{_CAUSES.get(found.cause, found.cause)}{passes}"
     if len(reduction.nodes) > 1:
         yield "kept", _some([f"{name} ({op_type})" for name, op_type in reduction.nodes.items()], ", ")
     if shrunk := [

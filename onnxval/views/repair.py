@@ -15,6 +15,7 @@ from onnxval.views.terminal import print_line, print_row
 from onnxval.views.text import plain
 
 _SIZES = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
+_WHICH_SAMPLES = {"searched": " that the search used", "held out": " that it did not use"}
 
 
 def print_repair(repair: Repair, console: Console | None = None, verbose: bool = False) -> None:
@@ -53,7 +54,9 @@ def _rows(repair: Repair, verbose: bool) -> Iterator[Row]:
 
 def _check_rows(label: str, check: Check | None, with_gates: bool = True) -> Iterator[Row]:
     if check is not None:
-        yield label, f"{'holds' if check.holds else 'FAILS'} on {count(len(check.samples), 'sample')}: {check.summary}"
+        samples = count(len(check.samples), "sample")
+        summary = check.summary.removeprefix(f"the results hold in all {samples}").lstrip(":, ") or check.summary
+        yield label, f"{'holds' if check.holds else 'FAILS'} on {samples}{_WHICH_SAMPLES.get(label, '')}: {summary}"
         yield from (("", describe_gate(gate)) for gate in check.gates if with_gates or not gate.holds)
 
 

@@ -149,7 +149,7 @@ def _proof(comparison: Comparison) -> str:
 def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None) -> Iterator[Row]:
     is_users = any(node.name == divergent.node and node.ran_on == "user" for node in comparison.nodes)
     is_fused, region = len(divergent.region) > 1, _names(divergent.region, limit and 6)
-    where = "in the twin" if divergent.cause == "model" else f"on {divergent.provider}"
+    where = "in the second model" if divergent.cause == "model" else f"on {divergent.provider}"
     where += f", in {divergent.sample}" if comparison.samples.total > 1 else ""
     if is_users and is_fused:
         whose = "your fused"
@@ -159,7 +159,7 @@ def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None
         yield "wrong", f"{_node(divergent)} {where}" + f", fused as {region}" * is_fused
     yield "", divergent.description
     causes = {
-        "kernel": f"{whose} kernel is wrong on its own inputs",
+        "kernel": f"{whose} kernel gives a wrong output for the inputs that it got",
         "model": "the two models differ here, by more than casting or quantizing explains",
         "nondeterminism": "the node does not give the same result on every run",
         "optimizer": f"ORT's optimizer: {' + '.join(divergent.optimizers)}"

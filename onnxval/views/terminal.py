@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import textwrap
 
 from rich.console import Console
 from rich.measure import Measurement
@@ -13,12 +12,15 @@ from rich.text import Text
 
 from onnxval.report import Comparison, Report
 from onnxval.views import rows
-from onnxval.views.text import plain
+from onnxval.views.text import LONGEST_LINE, fold, plain
 
 _COLOURS = {"identical": "green", "rounding": "green", "precision": "cyan", "inconclusive": "yellow"}
 _STATUS_COLOURS = {"fault": "bold red", "flip": "red", "precision": "cyan", "unjudged": "yellow"}
 _LABEL_WIDTH = 11
-_LONGEST_LINE = 180
+_TABLE_LEGEND = """\
+max abs, rel L2, ULPs: how far apart the two sides' outputs are, with the error of earlier nodes included
+own/limit: the node's own error against float64, as a share of what rounding allows; over 1 is wrong
+inherited: the node is right, but an earlier one had changed its inputs"""
 
 
 def print_report(report: Report, console: Console | None = None, verbose: bool = False) -> None:
@@ -33,6 +35,7 @@ def print_report(report: Report, console: Console | None = None, verbose: bool =
             table = _node_table(comparison)
             table.width = None if console.is_terminal else Measurement.get(console, unbounded, table).maximum
             console.print(table, crop=False)
+            console.print(Text(_TABLE_LEGEND, style="dim"), soft_wrap=True)
         console.print()
     for label, text in rows.run_rows(report, limit):
         print_line(console, Text(f"{plain(label)}: {plain(text)}" if label else text, style="dim"))
@@ -54,13 +57,10 @@ def print_row(console: Console, label: str, text: str) -> None:
 
 
 def print_line(console: Console, line: Text) -> None:
-    """In a log, a line stays whole for grep, unless it is too long to read."""
-    if console.is_terminal or len(line) <= _LONGEST_LINE:
+    if console.is_terminal or len(line) <= LONGEST_LINE:
         console.print(line, soft_wrap=True)
     else:
-        indent = " " * (2 + _LABEL_WIDTH)
-        folded = textwrap.fill(line.plain, _LONGEST_LINE, subsequent_indent=indent, break_on_hyphens=False)
-        console.print(Text(folded), soft_wrap=True)
+        console.print(Text(fold(line.plain, 2 + _LABEL_WIDTH)), soft_wrap=True)
 
 
 def _headline(report: Report, comparison: Comparison) -> Text:

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import os
+import textwrap
 
 from onnxval.comparison.wording import count
 from onnxval.report import Coverage
+
+LONGEST_LINE = 180
 
 
 def plain(text: object) -> str:
     """Spell out control characters, so that a name cannot move the cursor, break a line or reverse what follows."""
     whole = str(text)
     return whole if whole.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)
+
+
+def fold(line: str, indent: int = 4) -> str:
+    """A line stays whole, for grep, unless it is too long to read."""
+    if len(line) <= LONGEST_LINE:
+        return line
+    return textwrap.fill(line, LONGEST_LINE, subsequent_indent=" " * indent, break_on_hyphens=False)
 
 
 def as_argument(path: str | os.PathLike[str]) -> str:

@@ -39,4 +39,4 @@ def audit_run(run: Run, scope: Scope) -> Audit:
             return audit(run, scope)
     except ProviderError as error:
         ran_on = {node.name or "": run.runtime.name for node in run.model.graph}
-        return Audit(ran_on, unreached="the tapped run failed", failure=Failure.of(error, run.side.label))
+        return Audit(ran_on, unreached="reading the inner tensors failed", failure=Failure.of(error, run.side.label))

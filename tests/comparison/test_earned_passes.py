@@ -97,7 +97,7 @@ def test_ort_cpu_does_not_vouch_for_an_operator_that_the_oracle_lacks():
         0,
         {"nodes": 2, "judged": 1, "agreed": 1, "samples": 1, "samples_judged": 1},
     )
-    assert found.nodes[1].status == "unjudged" and "the oracle lacks Inverse" in found.not_inspected[0]
+    assert found.nodes[1].status == "unjudged" and "no definition of Inverse" in found.not_inspected[0]
     assert onnxval.compare(model, "cpu:opt=none,cpu", inputs, strict=True).exit_code == 3
 
 
@@ -146,7 +146,7 @@ def test_a_kernel_that_would_corrupt_a_real_run_is_wrong(kernel, words):
 
 def test_a_bug_that_both_sides_share_is_no_pass():
     sides = [Scripted(name, changes={"b": gain(1.001)}) for name in ("one", "other")]
-    assert "both sides depart from the oracle" in onnxval.compare(chain(), sides, X).comparisons[0].summary
+    assert "both sides depart from the float64" in onnxval.compare(chain(), sides, X).comparisons[0].summary
     kernels = {"Tanh": lambda x: x.tanh() * 1.001}
     assert onnxval.compare(chain(), "triton,triton", X, kernels=kernels).comparisons[0].faults == ["squash"]
 
@@ -187,7 +187,7 @@ def test_a_twin_that_has_lost_an_output_is_wrong():
     model = parse("(float[8] x) => (float[8] y, float[8] z) { y = Exp(x) [lost] z = Neg(x) }")
     twin = parse("(float[8] x) => (float[8] y) { y = Exp(x) }")
     first = onnxval.compare(model, [Scripted()], against=twin).comparisons[0].first_divergent
-    assert (first.node, first.cause, first.description) == ("lost", "model", "the twin lacks the output z")
+    assert (first.node, first.cause, first.description) == ("lost", "model", "the second model lacks the output z")
 
 
 def test_coverage_leaves_out_constants_shape_arithmetic_and_unused_nodes():

@@ -68,7 +68,7 @@ def test_a_twin_reduces_to_its_one_wrong_weight(tmp_path, files, run_script, mon
     monkeypatch.chdir("out")
     judge = json.loads((tmp_path / "out/reduction.json").read_text())["command"]
     again = command(*judge.split()[1:])
-    assert again.exit_code == 1 and "middle (Conv) in the twin" in again.output
+    assert again.exit_code == 1 and "middle (Conv) in the second model" in again.output
 
     (tmp_path / "out/twin.onnx").write_bytes((tmp_path / "out/model.onnx").read_bytes())
     assert run_script(tmp_path / "out").returncode == 0

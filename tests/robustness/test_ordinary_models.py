@@ -134,7 +134,7 @@ def assert_agreement(report):
             comparison.summary,
             comparison.failure,
         )
-        assert not comparison.notes and all("the oracle lacks" in each for each in comparison.not_inspected)
+        assert not comparison.notes and all("has no definition of" in each for each in comparison.not_inspected)
 
 
 @pytest.mark.parametrize("name", ORDINARY)

@@ -188,7 +188,7 @@ def test_without_triton_the_demo_catches_a_wrong_twin(monkeypatch):
         "importlib.util.find_spec", lambda name, *rest: None if name == "triton" else find_spec(name, *rest)
     )
     result = run("demo")
-    assert result.exit_code == 0 and "resize (Resize) in the twin" in result.output, result.output
+    assert result.exit_code == 0 and "resize (Resize) in the second model" in result.output, result.output
 
 
 def test_a_tie_that_float64_division_misses_is_a_flip():

@@ -107,7 +107,7 @@ class OrtSession(Session):
         except ProviderError as error:
             model, folder = self._normalised(), self._folder
             notes.append(
-                f"ONNX Runtime could not save or reload its optimized graph, so the original was tapped ({error})"
+                f"ONNX Runtime could not save or reload its optimized graph, so the original was checked ({error})"
             )
         deployed = DeployedGraph(model, self._outline, types)
         as_saved = self._runtime.unoptimized() or self._runtime
