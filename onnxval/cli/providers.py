@@ -6,6 +6,8 @@ import click
 
 from onnxval.views.text import fold
 
+_INDENT = 16
+
 
 @click.command()
 def providers() -> None:
@@ -16,4 +18,6 @@ def providers() -> None:
     for found in check_providers(installed_providers()):
         state = click.style("no ", fg="red") if found.problem else click.style("yes", fg="green")
         details = ", ".join(value if key == "device" else f"{key} {value}" for key, value in found.info.items())
-        click.echo(fold(f"{found.name:<10} {state}  {found.problem or details}", 16))
+        first, *remedies = (found.problem or details).split("; ")
+        for line in f"{found.name:<10} {state}  {first}", *(" " * _INDENT + remedy for remedy in remedies):
+            click.echo(fold(line, _INDENT))

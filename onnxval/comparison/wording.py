@@ -99,7 +99,7 @@ def _of_change(results: Results) -> str:
         return f"of {count(len(report.reference), 'detection')}, {of_tally(tally)}"
     name, objection = next(iter(results.failing.items()))
     more = f", and {len(results.failing) - 1} more" if len(results.failing) > 1 else ""
-    return f"{name} differs too much: {objection}{more}"
+    return f"the output {name} differs too much: {objection}{more}"
 
 
 def _of_agreement(results: Results) -> str:

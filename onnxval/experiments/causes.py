@@ -210,7 +210,7 @@ class CauseSearch:
             return self._of_format(tf32, f"{count(len(tf32), noun)}, starting at {tf32[0]}", cleared)
         if not largest or (kind is None and (self._unjudged or self._opening(self._tied))):
             return None
-        return f"{'the twin differs' if self.table.twins else 'float32 rounding'}, most at {largest}{cleared}"
+        return f"{'the second model differs' if self.table.twins else 'float32 rounding'}, most at {largest}{cleared}"
 
     def _of_format(self, nodes: list[str], where: str, cleared: str) -> str:
         chosen = [self._formats[name][0] for name in nodes if name in self._formats]

@@ -41,6 +41,15 @@ def changed_attribute(step: Step, other: ir.Node) -> str | None:
     return f"the attribute {name} is {twin} in the second model and {reference} in the first"
 
 
+def changed_factor(original: ir.Node, converted: ir.Node) -> str | None:
+    """A sentence on the first real-valued attribute, such as Gemm's beta, that a converter has changed."""
+    before, after = _in_force(original), _in_force(converted)
+    for name in sorted(before.keys() & after.keys()):
+        if before[name].type == ir.AttributeType.FLOAT and before[name].value != after[name].value:
+            return f"the conversion changed its attribute {name} from {before[name].value:g} to {after[name].value:g}"
+    return None
+
+
 @functools.cache
 def _schema(domain: str, op_type: str, opset: int | None) -> onnx.defs.OpSchema | None:
     is_known = opset is not None and onnx.defs.has(op_type, opset, domain)

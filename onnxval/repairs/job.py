@@ -18,6 +18,7 @@ from onnxval.errors import InputError
 from onnxval.files import atomic_path
 from onnxval.load.model import Model, load_model, save_model
 from onnxval.ops import Trait, op_of
+from onnxval.pairing.attributes import changed_factor
 from onnxval.pairing.conversion import Conversion, is_narrow
 from onnxval.pairing.splice import keeping, nodes_kept
 from onnxval.pipeline.data_set import DataSet
@@ -124,9 +125,10 @@ class Job:
             restored = (each for each in search.damages[name] if makers.get(each.tensor, name) in kept)
             worst, without = next(restored, None), search.without(name, kept, samples)
             damage = f"{worst.tensor} {worst.description}" if worst else None
-            repair.reasons[name] = Reason(
-                conversion.parts[name].main.op_type, damage, without.summary if without else None
-            )
+            main, stand_ins = conversion.parts[name].main, conversion.parts[name].stand_ins
+            changes = (changed_factor(main, each) for each in stand_ins if each.name == main.name)
+            damage = next(filter(None, changes), damage)
+            repair.reasons[name] = Reason(main.op_type, damage, without.summary if without else None)
         is_pruned, has_margin = (
             all(each.without for each in repair.reasons.values()),
             search.gates != self.request.gates,
