@@ -17,7 +17,7 @@ from onnxval.views.text import LONGEST_LINE, fold, plain
 _COLOURS = {"identical": "green", "rounding": "green", "precision": "cyan", "inconclusive": "yellow"}
 _STATUS_COLOURS = {"fault": "bold red", "flip": "red", "precision": "cyan", "unjudged": "yellow"}
 _LABEL_WIDTH = 11
-_TABLE_LEGEND = """\
+_TABLE_LEGEND = """
 max abs, rel L2, ULPs: how far apart the two sides' outputs are, with the error of earlier nodes included
 own/limit: the node's own error against float64, as a share of what rounding allows; over 1 is wrong
 inherited: the node is right, but an earlier one had changed its inputs"""
@@ -34,8 +34,8 @@ def print_report(report: Report, console: Console | None = None, verbose: bool =
             # A file has no width to fit.
             table = _node_table(comparison)
             table.width = None if console.is_terminal else Measurement.get(console, unbounded, table).maximum
-            console.print(table, crop=False)
             console.print(Text(_TABLE_LEGEND, style="dim"), soft_wrap=True)
+            console.print(table, crop=False)
         console.print()
     for label, text in rows.run_rows(report, limit):
         print_line(console, Text(f"{plain(label)}: {plain(text)}" if label else text, style="dim"))

@@ -119,7 +119,7 @@ def test_repeating_finds_a_bad_call_after_good_ones():
 def test_a_right_tapped_run_does_not_clear_a_different_untouched_one():
     (found,) = compare(Scripted(changes={"b": gain(1.0001, lambda call: call == 0)})).comparisons
     assert (found.verdict, found.coverage.judged) == ("inconclusive", 0)
-    assert "did not give the untouched run's results" in found.summary
+    assert "the results changed when the model was run again" in found.summary
 
 
 def test_variation_within_the_allowances_passes():

@@ -284,9 +284,8 @@ class _OnNvidia(OrtRuntime):
         return self.options.get("tf32") != "off" and self.options.get("precision") != "f32"
 
     def _how_to_install(self) -> str:
-        return (
-            _GPU_REMEDY if _gpu_name("0") else f"no NVIDIA GPU was found either; on a machine with one, {_GPU_REMEDY}"
-        )
+        lacking = "no NVIDIA GPU was found either, which onnxruntime-gpu needs; on a machine with one, "
+        return _GPU_REMEDY if _gpu_name("0") else lacking + _GPU_REMEDY
 
 
 class OrtCuda(_OnNvidia):
