@@ -37,5 +37,6 @@ nav:
       - Exact kernels: kernels.md
       - Custom operators: custom-operators.md
       - Benchmarks: benchmarks.md
+      - Real models: models.md
       - Architecture: architecture.md
       - Workers and taps: workers.md

@@ -73,7 +73,7 @@ def test_a_large_error_does_not_pass_for_lying_within_an_allowance_that_admits_a
     # With no variance and next to no epsilon, any rounding of the mean is magnified a million times.
     kernel = matching(layer_norm_pattern, layer_norm, way="mean off by rounding")
     found = compare(layer_norm_model(1e-12), {"x": np.full((8, 384), 1 / 16, np.float32)}, [kernel], atol=1)
-    assert found.verdict == "inconclusive" and "too wide to tell" in found.summary
+    assert found.verdict == "inconclusive" and "may be rounding or a bug" in found.summary
 
 
 ATTENTION = """(float[20,W] x, float[20] mask) => (float[20,W] y) {
