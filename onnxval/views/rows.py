@@ -64,6 +64,9 @@ def with_side_names(text: str, report: Report, comparison: Comparison) -> str:
         names = first, second
     if names[0] == names[1] or max(map(len, names)) > _LONGEST_SIDE:
         return text
+    # One provider is itself called `reference`. The role comes only in a sentence that names both roles.
+    if "reference" in names and not re.search(r"\bon (the )?candidate\b", text):
+        return text
     by_role = dict(zip(("reference", "candidate"), names, strict=True))
     return re.sub(r"\bon (?:the )?(reference|candidate)\b(?!')", lambda found: f"on {by_role[found[1]]}", text)
 

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from onnxval.report import Comparison, Report
 from onnxval.views import rows
-from onnxval.views.text import LONGEST_LINE, fold, plain
+from onnxval.views.text import LONGEST_LINE, fold, fold_code, plain
 
 _COLOURS = {"identical": "green", "rounding": "green", "precision": "cyan", "inconclusive": "yellow"}
 _STATUS_COLOURS = {"fault": "bold red", "flip": "red", "precision": "cyan", "unjudged": "yellow"}
@@ -42,10 +42,10 @@ def print_report(report: Report, console: Console | None = None, verbose: bool =
 
 
 def print_row(console: Console, label: str, text: str) -> None:
-    """On a terminal a long row wraps under its own column. Code stays whole, to be copied."""
-    line = Text.assemble((f"  {label:<{_LABEL_WIDTH}}", "bold"), text)
+    """On a terminal a long row wraps under its own column. Code is broken only where it can still be copied."""
+    head = f"  {label:<{_LABEL_WIDTH}}", "bold"
     if label in ("python", "run"):
-        console.print(line, soft_wrap=True)
+        console.print(Text.assemble(head, fold_code(text, len(head[0]), is_shell=label == "run")), soft_wrap=True)
     elif console.is_terminal:
         grid = Table.grid()
         grid.add_column(width=_LABEL_WIDTH, style="bold", no_wrap=True)
@@ -53,7 +53,7 @@ def print_row(console: Console, label: str, text: str) -> None:
         grid.add_row(Text(label), Text(text))
         console.print(Padding(grid, (0, 0, 0, 2), expand=False))
     else:
-        print_line(console, line)
+        print_line(console, Text.assemble(head, text))
 
 
 def print_line(console: Console, line: Text) -> None:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 import textwrap
 
 from onnxval.comparison.wording import count
 from onnxval.report import Coverage
 
 LONGEST_LINE = 180
+_LONGEST_CODE = 199
+# A word of each language, with its quoted parts kept whole.
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
+_PYTHON_ITEM = re.compile(r"""(?=\S)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,])+,?""")
 
 
 def plain(text: object) -> str:
@@ -22,6 +27,19 @@ def fold(line: str, indent: int = 4) -> str:
     if len(line) <= LONGEST_LINE:
         return line
     return textwrap.fill(line, LONGEST_LINE, subsequent_indent=" " * indent, break_on_hyphens=False)
+
+
+def fold_code(code: str, indent: int, is_shell: bool) -> str:
+    """Break a command between its words, or a Python call after its commas, so that it still runs when pasted."""
+    if indent + len(code) <= _LONGEST_CODE:
+        return code
+    lines, *words = (_SHELL_WORD if is_shell else _PYTHON_ITEM).findall(code)
+    width = indent + len(lines)
+    for word in words:
+        if width + len(word) >= LONGEST_LINE:
+            lines, width = lines + " \\" * is_shell + "\n" + " " * (indent + 3), indent + 3
+        lines, width = f"{lines} {word}", width + 1 + len(word)
+    return lines
 
 
 def as_argument(path: str | os.PathLike[str]) -> str:

@@ -1,8 +1,10 @@
+import ast
 import io
+import shlex
 
 from rich.console import Console
 
-from onnxval.report import Change, Comparison, DetectionReport, Divergence, NodeReport, Report
+from onnxval.report import Change, Comparison, Cure, DetectionReport, Divergence, NodeReport, Report
 from onnxval.views.terminal import print_report
 
 
@@ -47,3 +49,25 @@ def test_a_later_fused_region_is_named_as_one():
     comparison.nodes += [NodeReport("exact", "Conv", "cpu", "fault", region=["exact", "relu"])]
     comparison.faults = ["first", *region, "exact"]
     assert "also wrong fused (dq, conv, q), exact\n" in printed(comparison)
+
+
+def test_the_provider_called_reference_keeps_its_blame():
+    comparison = faulty("first")
+    comparison.candidate = comparison.first_divergent.provider = "reference"
+    comparison.detections = DetectionReport("boxes", "assumed")
+    comparison.detections.changes = [Change("dropped", None, None, description="0.9 on reference, 0.1 on candidate")]
+    text = printed(comparison)
+    assert "first (Conv) on reference" in text and "0.9 on cpu, 0.1 on reference" in text
+
+
+def test_long_code_is_broken_where_it_still_runs():
+    names = [f"it's a name, number {index}" for index in range(20)]
+    comparison = faulty("first")
+    comparison.cure = Cure("cpu", "helps", f"session = load(disabled={names!r})")
+    comparison.repair = shlex.join(["onnxval", "repair", *names])
+    text = printed(comparison)
+    assert max(map(len, text.splitlines())) < 200
+    code = text[text.index("session =") : text.index("\n  fix", text.index("session ="))]
+    assert ast.dump(ast.parse(code)) == ast.dump(ast.parse(comparison.cure.session_code))
+    command = text[text.index("onnxval repair") :].strip()
+    assert shlex.split(command.replace("\\\n", "")) == ["onnxval", "repair", *names]
