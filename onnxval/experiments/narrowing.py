@@ -28,6 +28,8 @@ _MAIN_CAUSE = 0.5
 _ALIKE = 0.7
 # The relative error of a tensor of which little is left.
 _RUINED = 0.5
+# Below this share, blaming a node says little.
+_NOTICEABLE = 0.1
 _EARLIEST, _WORST = 2, 3
 
 
@@ -72,7 +74,9 @@ class _Search:
         found, alone = self._at(name, damages, confirmed=True), self._alone(frozenset([name]))
         if alone is None or not self._is_main_cause(name):
             nodes, share = count(len(self._conversion.parts), "node"), math.floor(100 * self._share([name]))
-            return found, f"{self._format} in {nodes}, whose errors add up; {name} alone gives {share}% of the change"
+            found.confirmed = self._share([name]) >= _NOTICEABLE
+            most = f"the most found is {share}%, from {name}"
+            return found, f"{self._format} in {nodes}, of which no single one was found to give half the change; {most}"
         effect = f"with only {name} converted, {of_results(alone)}" if alone.changed else "it gives most of the change"
         rest = self._results_keeping([name])
         cured = "; with it in float32, this sample's results hold" * (rest is not None and not rest.changed)

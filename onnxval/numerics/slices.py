@@ -55,7 +55,7 @@ def _worst_slice(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, l
     for axis in (axis for axis, length in enumerate(expected.shape) if length > 1):
         count = expected.numel() // expected.shape[axis]
         error, own, filled = (_totals(each, axis) for each in (errors, squares, present))
-        floors = torch.where(filled < _SHORT, max(floor, 1.5 * typical), floor)
+        floors = torch.where(filled < _SHORT, own.new_tensor(max(floor, 1.5 * typical)), own.new_tensor(floor))
         # The worst of many short slices is worse than the whole by chance alone.
         chance = 1 + 4 / math.sqrt(count)
         shares = ((error / count).sqrt() / torch.maximum((own / count).sqrt(), floors) / chance).nan_to_num(0)

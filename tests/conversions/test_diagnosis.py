@@ -65,9 +65,10 @@ def test_a_clamped_constant_changed_the_model(constant, limit):
     assert f"gain from {constant:g} to {limit:g}" in found.first_divergent.description
 
 
-def test_a_clamped_mask_is_no_fault():
+@pytest.mark.parametrize("masked", [-1e9, np.finfo(np.float32).min])
+def test_a_clamped_mask_is_no_fault(masked):
     text = "(float[4,8] x) => (float[4,8] y) { a = Add(x, mask)  y = Softmax(a) }"
-    model = parse(text, mask=np.array([0] * 6 + [-1e9] * 2, np.float32))
+    model = parse(text, mask=np.array([0] * 3 + [masked] * 5, np.float32))
     assert against(model, half(model, max_finite_val=1e4), {"x": normal(4, 8)}).verdict == "precision"
 
 
