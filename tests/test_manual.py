@@ -96,9 +96,9 @@ def extension(tmp_path):
 
 
 def test_the_added_operator_computes(extension):
-    node = ir.node("Inverse", [ir.val("x")], domain="com.microsoft", version=1)
-    (found,) = Table(extension("inverse.py")["OPS"]).evaluate(node, [torch.tensor([[2.0, 0], [0, 4]])])
-    assert found.tolist() == [[0.5, 0], [0, 0.25]]
+    node = ir.node("Scaler", [ir.val("x")], {"offset": [1.0, 2.0], "scale": [2.0, 0.5]}, domain="ai.onnx.ml", version=1)
+    (found,) = Table(extension("scaler.py")["OPS"]).evaluate(node, [torch.tensor([[2.0, 0], [0, 4]])])
+    assert found.tolist() == [[2, -1], [-2, 1]]
 
 
 def test_the_added_runtime_conforms(extension):
