@@ -58,7 +58,10 @@ class Runner:
         self.provider.runtime.check(model)
         self._started.result()
         try:
-            self.session = None if self.failure else self.provider.load(model)
+            if self.failure is None:
+                self.session = self.provider.load(model)
+                # A recording tells where it was made only once it is open.
+                self.info |= self.provider.info()
         except ProviderError as error:
             self.failure = error
 
