@@ -46,6 +46,13 @@ class Results:
         detections = self.detection_outputs if self.outcome is not None and self.outcome.changed else ()
         return [*detections, *map(self.output_of, self.failing)]
 
+    @property
+    def other_outputs(self) -> tuple[str, ...]:
+        """The changed outputs that no count of detections describes. Classes of another shape were not counted."""
+        misshapen = {each.tensor for each in self.differences if each.mismatch == self.failing.get(each.tensor, "")}
+        changed = dict.fromkeys(self.changed_outputs)
+        return tuple(name for name in changed if name in misshapen or name not in self.detection_outputs)
+
     def output_of(self, part: str) -> str:
         return part if any(each.tensor == part for each in self.differences) else part.rpartition(" (")[0]
 

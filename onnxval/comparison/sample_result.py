@@ -41,7 +41,7 @@ class SampleResult:
     badness: tuple[Any, ...]
     severity: float
     cosine: float | None
-    # The outputs that are past their gate and hold no detections.
+    # The outputs that are past their gate, and that no count of detections describes.
     other_outputs: tuple[str, ...]
     # The width and height of the model's input, and where an image file lies in it.
     size: tuple[int, int] | None
@@ -52,7 +52,7 @@ class SampleResult:
 
     @classmethod
     def of(cls, sample: Sample, results: Results) -> SampleResult:
-        others = tuple(name for name in dict.fromkeys(results.changed_outputs) if name not in results.detection_outputs)
+        others = results.other_outputs
         common = results.badness, results.severity, results.cosine, others, image_size(sample.arrays), sample.placement
         if results.outcome is None:
             return cls(*common)

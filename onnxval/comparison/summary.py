@@ -16,6 +16,8 @@ from onnxval.report import Coverage, Divergence, Failure, Flip
 
 _MOST_NEAR_FLIPS = 10
 _MOST_DETAILED = 300
+# Kernels that sum in no fixed order give other errors on each run, but not so many times smaller, or above this.
+_VARIATION, _ROUNDING = 10, 2.0**-17
 
 
 @dataclass
@@ -146,6 +148,13 @@ class Summary:
     @property
     def wrong_nodes(self) -> list[str]:
         return sorted(self.faults, key=lambda name: (self.faults[name], name))
+
+    def not_repeated(self, sample: int, again: Results | None) -> str | None:
+        """Why an audit of a sample's second run would say nothing of its first, if so."""
+        first = self.results.get(sample)
+        if first is None or again is None or first.severity <= max(_VARIATION * again.severity, _ROUNDING):
+            return None
+        return "the sides differed in one run and not in the next, so a kernel may be wrong on some calls"
 
     def coverage(self, same: frozenset[str] = frozenset()) -> Coverage:
         """`same` are the nodes with equal bits on both sides."""

@@ -108,4 +108,6 @@ def _of_agreement(results: Results) -> str:
         return _matches(report.matched) + ", in another order" * report.reordered
     if results.identical:
         return "the results are identical"
+    if results.cosine is not None:
+        return "the results hold"
     return f"the results hold, within {results.severity:.1e} (relative)"

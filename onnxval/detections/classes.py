@@ -133,11 +133,15 @@ def _compare_row(outcome: Outcome, site: Site, image: int, reference: Array, can
     )
     report.reference.append(before)
     report.candidate.append(after)
+    if np.isnan(reference).any() != np.isnan(candidate).any():
+        _lose_class(report, before, after, is_candidate_broken=bool(np.isnan(candidate).any()))
+        return
     rival = now if now != was else int(np.where(np.arange(len(reference)) == was, -np.inf, reference).argmax())
     own, other = ((float(reference[label]), float(candidate[label])) for label in (was, rival))
     where = f" in image {image}" if image else ""
-    # What was only guessed to be a classifier may have equal outputs for good reason.
-    if was == now or (reader.guessed and own[0] == other[0]):
+    # What was only guessed to be a classifier may have many equal outputs for good reason.
+    is_plateau = reader.guessed and own[0] == other[0] and np.count_nonzero(reference == own[0]) > 2
+    if was == now or is_plateau:
         report.matched += 1
         if min(own[0] - other[0], own[1] - other[1]) < max(abs(own[0] - own[1]), abs(other[0] - other[1])):
             subject = f"classes {was} and {rival} nearly swap{where}:"
@@ -151,3 +155,11 @@ def _compare_row(outcome: Outcome, site: Site, image: int, reference: Array, can
         outcome.flips.append(flip)
     report.relabelled += 1
     report.changes.append(change)
+
+
+def _lose_class(report: DetectionReport, before: Detection, after: Detection, is_candidate_broken: bool) -> None:
+    """Scores with a NaN have no top class, though `argmax` names one."""
+    where = f" in image {before.image}" if before.image else ""
+    side = "candidate" if is_candidate_broken else "reference"
+    report.relabelled += 1
+    report.changes.append(Change("relabelled", before, after, description=f"no top-1{where} on the {side}: it is NaN"))

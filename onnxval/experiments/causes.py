@@ -14,6 +14,7 @@ from onnxval.experiments.edits import using
 from onnxval.experiments.narrowing import blame_narrowing, is_conversion
 from onnxval.experiments.noise import noise_opens_gap
 from onnxval.experiments.trial import Trial
+from onnxval.ops.core.choices import BY_INDEX
 from onnxval.pairing.trace import CANDIDATE, REFERENCE, lasting_gaps
 from onnxval.report import Divergence, OwnError
 
@@ -125,11 +126,11 @@ class CauseSearch:
 
     @functools.cached_property
     def _tied(self) -> list[str]:
-        """The nodes that are right only by some latitude other than rounding."""
+        """The nodes that are right only by some latitude other than rounding. A tie in the usual order needs none."""
         return [
             name
             for name in self._counted
-            if any(own.note or own.reading for own in self.table.own_errors(name).values())
+            if any(own.note or own.reading not in (None, BY_INDEX) for own in self.table.own_errors(name).values())
         ]
 
     @functools.cached_property

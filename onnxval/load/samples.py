@@ -16,8 +16,8 @@ from typing import Any, TypeAlias
 from onnxval.errors import InputError
 from onnxval.load import polygraphy
 from onnxval.load.data_sets import data_files, data_set_folders, read_values
-from onnxval.load.fit import fit_inputs, shape_text
-from onnxval.load.folders import file_of, files_in, require_path
+from onnxval.load.fit import fit_inputs, quoted, shape_text
+from onnxval.load.folders import entries, file_of, files_in, require_path
 from onnxval.load.image_inputs import ImageInputs
 from onnxval.load.images import IMAGE_SUFFIXES, Placement, read_image
 from onnxval.load.model import Model, Value
@@ -32,6 +32,7 @@ from onnxval.load.user_code import describe_failure, load_function
 
 Inputs: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]] | None
 _Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+_OTHER_IMAGES = ".heic", ".heif", ".jxl", ".jp2", ".exr", ".dng", ".dcm"
 
 
 class Unreadable(InputError):
@@ -237,7 +238,19 @@ def _from_folder(model: Model, folder: Path, shapes: _Shapes, recipe: Recipe | N
     if ignored:
         kind = "image" if ignored is images else "array"
         origin.notes.append(f"{folder} holds both arrays and images: ignored {len(ignored)} {kind} file(s)")
+    if left_out := _left_out(folder):
+        origin.notes.append(f"left out {quoted(left_out)} in {folder}: subfolders and such images are not read")
     return origin
+
+
+def _left_out(folder: Path) -> list[str]:
+    """What may hold samples, and is passed over."""
+
+    def holds_samples(path: Path) -> bool:
+        return any(each.suffix.lower() in ARRAY_SUFFIXES + IMAGE_SUFFIXES for each in path.glob("*"))
+
+    others = (path for path in entries(folder) if path.suffix.lower() not in ARRAY_SUFFIXES + IMAGE_SUFFIXES)
+    return [path.name for path in others if path.suffix.lower() in _OTHER_IMAGES or holds_samples(path)]
 
 
 def _one_file_each(model: Model, files: Mapping[str, Path]) -> dict[str, Value]:

@@ -142,7 +142,7 @@ def _compare_weights(slots: list[Slot], declared: list[ir.Value], step: Step) ->
         nodes = {*nodes, later}
     difference = measure(name, expected.held, held)
     if difference.mismatch:
-        return _Change(f"its weight {name} has {difference.mismatch} in the second model"), False
+        return _Change(describe_weight(difference)), False
     if is_float(held) and is_float(expected.held):
         a, b = expected.held.double(), held.double()
         gap = (a - b).abs().masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)
@@ -154,10 +154,17 @@ def _compare_weights(slots: list[Slot], declared: list[ir.Value], step: Step) ->
         clamped = _clamped(a, b)
         if clamped.any() and _casting_explains(a, b, gap.masked_fill(clamped, 0), declared):
             return _Change(_describe_clamp(declared[1].name or "", a[clamped], b[clamped]), is_clamp=True), True
-    text = f"its weight {name} differs in {difference.differing:,} of {difference.elements:,} elements"
+    return _Change(describe_weight(difference)), False
+
+
+def describe_weight(difference: Difference) -> str:
+    if difference.mismatch:
+        return f"its weight {difference.tensor} has {difference.mismatch} in the second model"
+    text = f"its weight {difference.tensor} differs in {difference.differing:,} of {difference.elements:,} elements"
     if difference.actual is not None and difference.expected is not None:
-        text += f"; at {difference.worst_index} it is {difference.actual:.9g}, not {difference.expected:.9g}"
-    return _Change(text), False
+        where = f"at {difference.worst_index} " * bool(difference.worst_index)
+        text += f"; {where}it is {difference.actual:.9g}, not {difference.expected:.9g}"
+    return text
 
 
 def _later_dequantizer(node: ir.Node) -> ir.Node | None:

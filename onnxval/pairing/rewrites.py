@@ -52,6 +52,7 @@ def judge_rewrites(runs: tuple[Run, Run], pairing: Pairing, trace: Trace, scope:
         return []
     lasting = lasting_gaps(trace, twin)
     shown = _same_tensors(twin.model.graph, pairing, trace, lasting)
+    rewritten |= _extended(reference.model.graph, shown, pairing)
     stand_ins = _stand_ins_for_inputs(runs, pairing, scope.budget)
     seen_as_reference = Run(
         Side(reference.model, twin.runtime),
@@ -60,6 +61,8 @@ def judge_rewrites(runs: tuple[Run, Run], pairing: Pairing, trace: Trace, scope:
         {**reference.inputs, **{pairing.tensors[value.name or ""]: array for value, array in stand_ins.items()}},
     )
     known = constant_values(twin.model.graph) | set(shown.values()) | set(stand_ins)
+    agreeing = {name for name in pairing.partners if name in trace.gaps and trace.gaps[name].size <= REEXPORT}
+    known |= {value for node in twin.model.graph if node.name in agreeing for value in node.outputs}
     findings: list[Finding] = []
     audited = audit(seen_as_reference, scope.limited_to(rewritten))
     for found in audited.findings:
@@ -95,6 +98,12 @@ def _rewritten(reference: ir.Graph, twin: ir.Graph, pairing: Pairing) -> set[str
         if ours and theirs and (ours not in pairing.partners or pairing.counterparts[ours] != theirs):
             nodes.add(theirs)
     return nodes
+
+
+def _extended(reference: ir.Graph, shown: Mapping[str, ir.Value], pairing: Pairing) -> set[str]:
+    """The reference's nodes after which the twin has put further ones, whose result is read in place of theirs."""
+    added = {name for name, value in shown.items() if getattr(value.producer(), "name", "") not in pairing.partners}
+    return {node.name or "" for node in reference if any(value.name in added for value in node.outputs)}
 
 
 def _same_tensors(twin: ir.Graph, pairing: Pairing, trace: Trace, lasting: Mapping[str, float]) -> dict[str, ir.Value]:

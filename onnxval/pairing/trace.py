@@ -27,7 +27,7 @@ from onnxval.runtimes import Run
 
 REFERENCE, CANDIDATE = 0, 1
 # Gaps and flips are traced through as many of a loop's iterations as make up this many nodes. Audits cover them all.
-_MOST_INNER_NODES = 1000
+MOST_INNER_NODES = 1000
 
 
 @dataclass
@@ -150,7 +150,7 @@ class _Tracer:
             try:
                 sides = zip((other, step), self.runs, strict=True)
                 theirs, ours = (
-                    bodies.first_runs(each, run, sessions, self.budget, _MOST_INNER_NODES) for each, run in sides
+                    bodies.first_runs(each, run, sessions, self.budget, MOST_INNER_NODES) for each, run in sides
                 )
             except (ProviderError, Unsupported) as error:
                 # The audits report this too, but only here are a twin's subgraphs compared with the reference's.

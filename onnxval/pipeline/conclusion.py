@@ -146,7 +146,9 @@ def _headline(comparison: Comparison, summary: Summary, shown: Examination) -> s
     results, failure = shown.case.results, comparison.failure
     effect = "a later one failed" if results is None else wording.of_results(results)
     if results is not None and len(summary.compared) > 1:
-        severity = max(each.severity for each in summary.results.values())
+        # A cosine ignores scale, so results may hold by it at any relative error.
+        by_cosine = results.cosine is not None and not summary.changed
+        severity = 0.0 if by_cosine else max(each.severity for each in summary.results.values())
         effect = wording.of_data_set(len(summary.changed), len(summary.compared), comparison.totals, severity)
     if comparison.verdict == "fault":
         wrongs = wording.of_faults([wrong for _, wrong in _wrongs(shown)]) or "a wrong node"
@@ -215,6 +217,11 @@ def _add_summary(comparison: Comparison, summary: Summary, shown: Examination, o
     comparison.doubts = sorted(summary.voids | summary.doubts)
     if not summary.audited:
         comparison.coverage.nodes = sum(not each.uncounted for each in shown.table.index.nodes.values())
+    elif not summary.failures and (idle := _never_ran(summary, shown)):
+        comparison.notes.append(
+            f"no judged sample ran {wording.count(len(idle), 'node')} in branches or loops ({wording.some(idle)}): "
+            "to check those too, add inputs that reach them"
+        )
     comparison.near_flips += [
         dataclasses.replace(flip, description=f"{summary.names[sample]}: {flip.description}")
         for (sample, _), flip in summary.near_flips.items()
@@ -223,6 +230,13 @@ def _add_summary(comparison: Comparison, summary: Summary, shown: Examination, o
     if comparison.detections is not None and comparison.detections.unit == "detection" and not summary.detecting:
         comparison.notes.append("no sample had any detection, so matching boxes says nothing: use inputs with objects")
     comparison.notes = list(dict.fromkeys(comparison.notes))
+
+
+def _never_ran(summary: Summary, shown: Examination) -> list[str]:
+    """The nodes of subgraphs that were not entered. An outer node that is not judged has its own reason."""
+    unjudged = {name for _, name in summary.unjudged}
+    inner = ((name, each) for name, each in shown.table.index.nodes.items() if each.top != name)
+    return [name for name, each in inner if not (each.uncounted or name in summary.nodes or each.top in unjudged)]
 
 
 def compare_trial(trial: Trial, explain: bool) -> Comparison:

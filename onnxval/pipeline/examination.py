@@ -18,6 +18,7 @@ from onnxval.ops import Trait, op_of
 from onnxval.pairing.changes import REEXPORT
 from onnxval.pairing.decisions import Decisions
 from onnxval.pairing.rewrites import judge_rewrites, lost_outputs
+from onnxval.pairing.subgraph_changes import judge_subgraphs
 from onnxval.pairing.trace import Trace, trace_runs
 from onnxval.pipeline.cases import Case
 
@@ -135,4 +136,5 @@ def _with_twin_changes(case: Case, trace: Trace, results: Results) -> Case:
     if is_apart and not is_settled and trace.gaps and trace.failure is None:
         trial.announce("judging what the second model has rewritten")
         found += judge_rewrites(trial.runs, trial.pairing, trace, trial.scope)
+        found += judge_subgraphs(trial.runs, trial.pairing, trace, trial.scope)
     return dataclasses.replace(case, audits=(reference, candidate.with_findings(found))) if found else case

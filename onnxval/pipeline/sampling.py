@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxval.comparison.summary import Summary
+from onnxval.errors import InputError
 from onnxval.load.samples import Entry, Sample, Unreadable
 from onnxval.load.spool import Spool
 from onnxval.pipeline.cases import Case, rank_of
@@ -68,6 +69,8 @@ class Sampler(ExitStack):
         self.sides, self.data, self.request = sides, data, sides.request
         self.candidates = [Candidate(runner) for runner in sides.runners[1:]]
         self.unreadable: dict[str, str] = {}
+        if inspected and _MOST_IN_MEMORY < (data.source.count or 0) <= inspected:
+            inspected = None  # Judging each as it comes spares a second run of those that do not stay in memory.
         self._audits_all = inspected is None
         self._most = _MOST_IN_MEMORY if inspected is None else max(inspected, 1)
         self._recordings = [each for each in sides.runners if not each.provider.runtime.can_rerun]
@@ -120,8 +123,9 @@ class Sampler(ExitStack):
             candidate.add_summary(index, saved[candidate.runner], self._most)
         try:
             sample = self.data.first if runs else entry.read()
-        except Unreadable as error:
-            if self._recordings:
+        except InputError as error:
+            # Once one file has fitted the model, another that does not costs only itself.
+            if self._recordings or not (isinstance(error, Unreadable) or self.data.source.files):
                 raise
             self.unreadable[entry.name] = str(error)
             return dict
@@ -163,6 +167,8 @@ class Sampler(ExitStack):
             return None
         found = self.sides.finish(self.sides.start(index, sample, [candidate.runner], audit=False), candidate.runner)
         self.sides.settle()
+        if isinstance(found, Case) and (doubt := candidate.summary.not_repeated(index, found.results)):
+            candidate.summary.doubts.setdefault(doubt, index)
         candidate.summary += found.summary if isinstance(found, Case) else found
         return found if isinstance(found, Case) else None
 

@@ -145,8 +145,10 @@ def _proof(comparison: Comparison) -> str:
         return " (checked)"
     if divergent.cause == "tf32":
         return " (confirmed with TF32 off)"
-    by_noise = " (confirmed: noise of that size opens such a gap)" * (comparison.verdict == "drift")
-    return f" (confirmed with {FORMATS[divergent.format]} off)" if divergent.format else by_noise
+    if divergent.format:
+        return f" (confirmed with {FORMATS[divergent.format]} off)"
+    proof = " (confirmed: noise of that size opens such a gap)" if divergent.cause == "amplified" else " (checked)"
+    return proof * (comparison.verdict == "drift")
 
 
 def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None) -> Iterator[Row]:
@@ -159,7 +161,8 @@ def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None
         yield "wrong", f"your fused kernel {where}, in place of {region}"
     else:
         whose = f"{'your' if is_users else 'the'} {divergent.op_type}"
-        yield "wrong", f"{_node(divergent)} {where}" + f", fused as {region}" * is_fused
+        together = "among" if divergent.cause == "model" else "fused as"
+        yield "wrong", f"{_node(divergent)} {where}" + f", {together} {region}" * is_fused
     yield "", divergent.description
     causes = {
         "kernel": f"{whose} kernel gives a wrong output for the inputs that it got",
@@ -206,6 +209,13 @@ def _closing_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
     yield from _some([("note", text) for text in comparison.notes if text != told], limit, "notes")
     if samples.total > 1 and comparison.verdict in ("flip", "drift") and not comparison.gates:
         yield "note", f"any change fails; to allow some, set {data_set.suggested_gates(comparison)}"
+    elif comparison.verdict in ("flip", "drift") and _only_define_changes(comparison):
+        yield "note", "--box-iou and --min-cosine only say what counts as a change; --max-changed lets some pass"
+
+
+def _only_define_changes(comparison: Comparison) -> bool:
+    """Whether it fails although every gate holds."""
+    return {gate.holds and gate.name in ("box-iou", "min-cosine") for gate in comparison.gates} == {True}
 
 
 def _node(divergent: Divergence) -> str:
@@ -215,7 +225,7 @@ def _node(divergent: Divergence) -> str:
 def _node_counts(nodes: list[NodeReport], is_brief: bool) -> Iterator[Row]:
     """In brief, only where the candidate ran in several places, as after a fall-back."""
     statuses = Counter[str](node.status for node in nodes)
-    places = Counter(node.ran_on for node in nodes if node.ran_on != "folded")
+    places = Counter(node.ran_on for node in nodes if node.ran_on not in ("folded", ""))
     if len(places) > is_brief:
         ran = (f"{_PLACES.get(place, place)} ({count(number, 'node')})" for place, number in places.most_common())
         yield "ran on", ", ".join(ran)

@@ -113,3 +113,10 @@ def test_a_top_class_that_changes_within_the_gate_is_a_flip():
     nudged = Scripted(changes={"output": lambda value, call: value * torch.tensor([1, 1 + 4e-7, 1, 1])})
     found = compare(model, nudged, {"x": np.float32([[2 + 2**-22, 2, 0, 0]])})
     assert (found.verdict, found.first_divergent.node) == ("flip", "top-1")
+
+
+def test_a_tie_on_one_side_only_is_no_reading_of_the_specification():
+    model = parse("(float[2] x) => (int64 y) { [source] a = Exp(x) y = ArgMax<keepdims=0>(a) }")
+    candidate = Scripted(changes={"a": lambda a, call: torch.stack([a[0], one_ulp_up(a[1])])})
+    found = compare(model, candidate, {"x": np.float32([1, 1])})
+    assert found.verdict == "flip" and found.origin.startswith("float32 rounding, most at source")

@@ -250,3 +250,10 @@ def test_a_kernel_that_is_slightly_wrong_on_one_sample_of_200_is_blamed_there():
     (found,) = compare(Scripted(changes={"a": wrong_when_large}), model, samples, inspect="all").comparisons
     assert (found.verdict, found.first_divergent.node, found.coverage.samples_judged) == ("fault", "double", 200)
     assert found.first_divergent.sample == "sample 137"
+
+
+@pytest.mark.parametrize(("conditions", "notes"), [([True], 1), ([True, False], 0)])
+def test_a_branch_that_no_sample_takes_is_named(conditions, notes):
+    inputs = [{"x": normal(8), "go": np.array(go)} for go in conditions]
+    found = compare(Scripted(), parse(BRANCH), inputs).comparisons[0]
+    assert sum("ran 1 node in branches or loops (branch/Neg" in note for note in found.notes) == notes

@@ -146,3 +146,11 @@ def test_a_quantized_twin_is_never_a_fault(tmp_path, form, activations):
     assert (found.first_divergent.cause, len(found.contributors) > 1) == ("low-precision", True)
     across = onnxval.compare(tmp_path / "int8.onnx", ["cpu:opt=none", "cpu", "triton"], INPUTS)
     assert [comparison.faults for comparison in across.comparisons] == [[], []]
+
+
+@pytest.mark.parametrize(("factor", "faults"), [(1.001, ["added"]), (1 + 2**-23, [])])
+def test_a_node_that_the_twin_adds_between_two_others_is_judged(factor, faults):
+    text = NETWORK.replace(
+        "[conv2] c = Conv<pads=[1,1,1,1]>(b,", "[added] g = Mul(b, factor) [conv2] c = Conv<pads=[1,1,1,1]>(g,"
+    )
+    assert against(network(text, factor=np.float32(factor))).faults == faults

@@ -159,3 +159,38 @@ def test_with_box_iou_a_box_that_moved_further_does_not_survive():
     script = {"changes": {"all_boxes": lambda boxes, call: boxes + torch.tensor([0, 0, 2, 0])}}
     codes = [compare(script=script, inspect=0, min_recall=1, box_iou=least).exit_code for least in (None, 0.85, 0.9)]
     assert codes == [0, 0, 1]
+
+
+CLASSIFIER = "(float[1,5] x) => (float[1,5] logits) { logits = Neg(x) }"
+
+
+@pytest.mark.parametrize("damage", [lambda row: row * torch.nan, lambda row: row[:, :3]], ids=["NaN", "shape"])
+def test_scores_without_a_top_class_do_not_agree(damage):
+    sides = [Scripted(), Scripted(changes={"logits": lambda row, call: damage(row) if call else row})]
+    inputs = [{"x": np.float32([[-9, 1, 2, 3, 4]])}] * 2
+    assert onnxval.compare(parse(CLASSIFIER), sides, inputs, inspect=0, min_recall=0.9).exit_code == 1
+
+
+def test_a_failure_with_every_gate_holding_is_explained():
+    report = compare(inspect=0, box_iou=0.5)
+    assert "--max-changed lets some pass" in list(comparison_rows(report, report.comparisons[0], 3))[-1][1]
+
+
+def test_a_second_run_does_not_clear_the_first(tmp_path):
+    inputs = [{"x": normal(1, 5, seed=seed)} for seed in range(3)]
+
+    def run(wrong_calls):
+        sides = [Scripted("healthy"), Scripted(changes={"logits": gain(1.5, lambda call: call in wrong_calls)})]
+        return onnxval.compare(parse(CLASSIFIER), sides, inputs, max_changed=1, checkpoint=tmp_path)
+
+    assert [run(calls).verdict for calls in ({2}, ())] == ["inconclusive"] * 2
+
+
+def test_a_file_that_does_not_fit_costs_only_itself(tmp_path):
+    (tmp_path / "more").mkdir()
+    for name, length in (("0", 5), ("1", 4), ("2", 5), ("more/3", 5)):
+        np.savez(tmp_path / f"{name}.npz", x=normal(1, length))
+    report = onnxval.compare(parse(CLASSIFIER), [Scripted(), Scripted()], tmp_path, inspect=0)
+    samples = report.comparisons[0].samples
+    assert (report.exit_code, samples.total, list(samples.unreadable)) == (2, 2, ["1.npz"])
+    assert report.notes[0].startswith("left out 'more'")

@@ -76,10 +76,10 @@ def test_a_fixed_matrix_of_many_rows_is_no_batch():
     assert reader("h = MatMul(x, hidden); r = Relu(h); y = MatMul(r, w)", 256, batch=256) is None
 
 
-@pytest.mark.parametrize(("name", "changed"), [("output", False), ("logits", True)])
-def test_a_tie_on_the_reference_changes_only_a_known_classifier(compared, name, changed):
-    outcome = compared({name: f32([[2, 2, 0]])}, {name: f32([[2, 2.0001, 0]])})
-    assert (outcome.changed, "guess" in outcome.report.assumed) == (changed, not changed)
+@pytest.mark.parametrize(("name", "third", "changed"), [("output", 2, False), ("output", 0, True), ("logits", 2, True)])
+def test_a_plateau_on_the_reference_changes_only_a_known_classifier(compared, name, third, changed):
+    outcome = compared({name: f32([[2, 2, third, 0, 0]])}, {name: f32([[2, 2.0001, third, 0, 0]])})
+    assert (outcome.changed, "guess" in outcome.report.assumed) == (changed, name == "output")
 
 
 @pytest.mark.parametrize(("runner_up", "close"), [(2.001, True), (5, False)])
