@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxval.audit.findings import Finding, Scope, Unknown, Wrong
+from onnxval.audit.findings import Finding, Region, Scope, Unknown, Wrong
 from onnxval.audit.own_error import region_of
 from onnxval.audit.side import audit
 from onnxval.load.model import Value, reads
@@ -38,10 +38,15 @@ def lost_outputs(reference: Run, kept: set[str]) -> list[Finding]:
     """`kept` has the reference's names for the twin's outputs."""
     lost = (value for value in reference.model.graph.outputs if value.name not in kept)
     return [
-        Wrong(region_of([maker]), f"the second model lacks the output {value.name}", cause="model", confirmed=True)
-        for value in lost
-        if (maker := value.producer()) is not None
+        Wrong(_maker(each), f"the second model lacks the output {each.name}", cause="model", confirmed=True)
+        for each in lost
     ]
+
+
+def _maker(value: ir.Value) -> Region:
+    """An output that is a weight or an input stands for itself."""
+    name, node = value.name or "", value.producer()
+    return Region((name,), name, "", (name,)) if node is None else region_of([node])
 
 
 def judge_rewrites(runs: tuple[Run, Run], pairing: Pairing, trace: Trace, scope: Scope) -> list[Finding]:
@@ -52,7 +57,6 @@ def judge_rewrites(runs: tuple[Run, Run], pairing: Pairing, trace: Trace, scope:
         return []
     lasting = lasting_gaps(trace, twin)
     shown = _same_tensors(twin.model.graph, pairing, trace, lasting)
-    rewritten |= _extended(reference.model.graph, shown, pairing)
     stand_ins = _stand_ins_for_inputs(runs, pairing, scope.budget)
     seen_as_reference = Run(
         Side(reference.model, twin.runtime),
@@ -70,6 +74,10 @@ def judge_rewrites(runs: tuple[Run, Run], pairing: Pairing, trace: Trace, scope:
         if last is None or lasting[last.name or ""] <= REEXPORT:
             continue
         region, theirs = region_of(_region(twin.model.graph, last, known)), ", ".join(found.region.nodes)
+        # Where the tensor that a decision reads could not be paired, the region runs on past a close call.
+        flips = [flip for flip in trace.decisions.flips if flip.node in region.nodes[1:]]
+        if flips and all(flip.close for flip in flips):
+            continue
         if isinstance(found, Unknown):
             reason = f"it stands for the reference's {theirs}, and could not be held against that: {found.reason}"
             findings.append(Unknown(region, reason, found.failed))
@@ -89,21 +97,17 @@ def _is_rounding(found: Wrong, trace: Trace, last: ir.Node) -> bool:
 
 
 def _rewritten(reference: ir.Graph, twin: ir.Graph, pairing: Pairing) -> set[str]:
-    """The reference's nodes that no node of the twin mirrors."""
+    """The reference's nodes that no node of the twin mirrors, or whose result the twin first passes through others."""
     mirrored, constants = {pairing.counterparts[name] for name in pairing.partners}, constant_values(reference)
     nodes = {node.name or "" for node in reference if node.name not in mirrored and node.outputs[0] not in constants}
+    added = {pairing.counterparts[name] for name in pairing.counterparts.keys() - pairing.partners}
+    nodes |= {node.name or "" for node in reference if node.name in added and node.outputs[0] not in constants}
     makers = {value.name: maker.name or "" for value in reference.outputs if (maker := value.producer())}
     for value in twin.outputs:
         ours, theirs = getattr(value.producer(), "name", None), makers.get(pairing.tensors.get(value.name or ""))
         if ours and theirs and (ours not in pairing.partners or pairing.counterparts[ours] != theirs):
             nodes.add(theirs)
     return nodes
-
-
-def _extended(reference: ir.Graph, shown: Mapping[str, ir.Value], pairing: Pairing) -> set[str]:
-    """The reference's nodes after which the twin has put further ones, whose result is read in place of theirs."""
-    added = {name for name, value in shown.items() if getattr(value.producer(), "name", "") not in pairing.partners}
-    return {node.name or "" for node in reference if any(value.name in added for value in node.outputs)}
 
 
 def _same_tensors(twin: ir.Graph, pairing: Pairing, trace: Trace, lasting: Mapping[str, float]) -> dict[str, ir.Value]:

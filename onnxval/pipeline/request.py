@@ -83,6 +83,8 @@ class Request:
             raise InputError("--repeat must be at least 1")
         if self.inspect not in (None, "all") and not (isinstance(self.inspect, Integral) and self.inspect >= 0):
             raise InputError(f"--inspect takes a number of samples or 'all', not {self.inspect!r}")
+        if self.repeat > 1 and self.inspect == 0:
+            raise InputError("--repeat repeats the samples that are inspected, and --inspect 0 leaves none")
         if isinstance(self.inputs, str | os.PathLike):
             require_path(Path(self.inputs))
 
@@ -99,6 +101,11 @@ class Request:
     @property
     def checkpoint_file(self) -> Path | None:
         return None if self.checkpoint is None else Path(self.checkpoint, "onnxval-checkpoint.sqlite")
+
+    @property
+    def confirms_flips(self) -> bool:
+        """Only forcing a close call shows that nothing else has changed, which letting flips pass relies on."""
+        return self.explain or self.allow_flips
 
     @property
     def wants_pictures(self) -> bool:

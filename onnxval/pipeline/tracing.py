@@ -47,7 +47,7 @@ def examine_samples(sampler: Sampler, candidate: Candidate) -> tuple[Examination
             continue
         if case.audits is None and index in summary.audited:
             case = sampler.sides.audited({candidate.runner: case})[candidate.runner]
-        found = examine(case, request.explain and traces, traces=traces)
+        found = examine(case, request.confirms_flips and traces, traces=traces)
         summary += found.summary
         explained, shown = best or (found, found)
         best, in_full = (max(explained, found, key=_as_explanation), max(shown, found, key=_as_example)), in_full + 1
@@ -58,7 +58,7 @@ def _settled_at_choices(sampler: Sampler, candidate: Candidate, index: int) -> b
     """Whether a full trace could no longer change the verdict. The sample may or may not have been audited."""
     if (case := sampler.case(candidate, index)) is None:
         return True
-    found = examine(dataclasses.replace(case, audits=None), sampler.request.explain, in_full=False)
+    found = examine(dataclasses.replace(case, audits=None), sampler.request.confirms_flips, in_full=False)
     if is_settled := found.is_flip or bool(candidate.summary.drifted):
         candidate.summary += found.summary
     return is_settled

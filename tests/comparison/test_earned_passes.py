@@ -257,3 +257,22 @@ def test_a_branch_that_no_sample_takes_is_named(conditions, notes):
     inputs = [{"x": normal(8), "go": np.array(go)} for go in conditions]
     found = compare(Scripted(), parse(BRANCH), inputs).comparisons[0]
     assert sum("ran 1 node in branches or loops (branch/Neg" in note for note in found.notes) == notes
+
+
+def test_a_lost_output_that_no_node_makes_is_a_fault():
+    model = parse("(float[8] x) => (float[8] y, float[2] priors) { y = Neg(x) }", priors=normal(2))
+    twin = parse("(float[8] x) => (float[8] y) { y = Neg(x) }")
+    report = onnxval.compare(model, [Scripted()], {"x": normal(8)}, against=twin, max_changed=1)
+    assert (report.exit_code, report.comparisons[0].faults) == (1, ["priors"])
+
+
+def test_a_flip_excuses_no_drift_beside_it_even_without_explaining():
+    text = "(float[4] x) => (float[4] y) { e = Exp(x) f = Floor(e) h = Mul(e, big) s = Sin(h) y = Add(f, s) }"
+    candidate = Scripted(changes={"e": lambda e, call: torch.nextafter(e, 0 * e)})
+    model, inputs = parse(text, big=np.float32(1e7)), {"x": np.float32([0, 0.2, 0.3, 0.4])}
+    assert compare(candidate, model, inputs, allow_flips=True, explain=False).exit_code == 1
+
+
+def test_repeats_that_would_not_be_made_are_refused():
+    with pytest.raises(onnxval.InputError, match="--inspect 0 leaves none"):
+        compare(Scripted(), repeat=5, inspect=0)

@@ -148,9 +148,27 @@ def test_a_quantized_twin_is_never_a_fault(tmp_path, form, activations):
     assert [comparison.faults for comparison in across.comparisons] == [[], []]
 
 
+@pytest.mark.parametrize(("before", "after"), [("b", "g"), ("g", "b")])
 @pytest.mark.parametrize(("factor", "faults"), [(1.001, ["added"]), (1 + 2**-23, [])])
-def test_a_node_that_the_twin_adds_between_two_others_is_judged(factor, faults):
-    text = NETWORK.replace(
-        "[conv2] c = Conv<pads=[1,1,1,1]>(b,", "[added] g = Mul(b, factor) [conv2] c = Conv<pads=[1,1,1,1]>(g,"
-    )
-    assert against(network(text, factor=np.float32(factor))).faults == faults
+def test_a_node_that_the_twin_adds_between_two_others_is_judged(factor, faults, before, after):
+    text = NETWORK.replace("b = Relu(n)", f"{before} = Relu(n) [added] {after} = Mul({before}, factor)")
+    twin = network(text.replace("(b, w2)", f"({after}, w2)"), factor=np.float32(factor))
+    assert against(twin).faults == faults
+
+
+def test_a_rewrite_that_tips_a_close_call_is_a_flip_though_the_reference_hides_its_tensor():
+    text = """(float[1,1,2] x) => (int64[N,3] kept) {
+        t = Abs(x)  SCORES  [nms] kept = NonMaxSuppression(boxes, s, most, half, half) }"""
+    weights = {"boxes": np.float32([[[0, 0, 1, 1], [5, 5, 6, 6]]]), "most": [2], "half": np.float32([0.5])}
+    model = parse(text.replace("SCORES", "s = Identity(t)"), **weights)
+    twin = parse(text.replace("SCORES", "u = Add(t, one) s = Sub(u, one)"), one=np.float32(1), **weights)
+    found = onnxval.compare(model, "cpu", {"x": np.float32([[[0.9, 0.5 + 2**-24]]])}, against=twin).comparisons[0]
+    assert (found.verdict, found.first_divergent.node) == ("flip", "nms")
+
+
+def test_an_added_node_is_judged_though_the_optimizer_fuses_it_away():
+    text = "(float[4,8] x) => (float[4,8] y) { PRODUCT b = Add(a, bias) y = Relu(b) }"
+    weights = {"w": normal(8, 8, seed=1), "bias": normal(8, seed=2)}
+    model = parse(text.replace("PRODUCT", "a = MatMul(x, w)"), **weights)
+    twin = parse(text.replace("PRODUCT", "p = MatMul(x, w) [added] a = Mul(p, k)"), k=np.float32(1.002), **weights)
+    assert "added" in onnxval.compare(model, "cpu", {"x": normal(4, 8)}, against=twin).comparisons[0].faults
