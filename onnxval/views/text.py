@@ -59,7 +59,7 @@ def describe_coverage(coverage: Coverage, is_cleared: bool = False) -> str:
         share(coverage.judged, coverage.nodes, "node"),
         share(coverage.samples_judged, coverage.samples, "sample"),
     )
-    if not coverage.judged and coverage.nodes and coverage.samples_judged:
+    if not coverage.judged and coverage.nodes and 0 < coverage.samples_judged < coverage.samples:
         return f"the nodes on {samples}; on another, judging failed"
     if not coverage.judged and coverage.nodes:
         return "no node: only the results were compared, so a wrong kernel may go unseen"

@@ -4,8 +4,9 @@ import shlex
 
 from rich.console import Console
 
-from onnxval.report import Change, Comparison, Cure, DetectionReport, Divergence, NodeReport, Report
+from onnxval.report import Change, Comparison, Coverage, Cure, DetectionReport, Divergence, NodeReport, Report
 from onnxval.views.terminal import print_report
+from onnxval.views.text import describe_coverage
 
 
 def printed(comparison, **options):
@@ -71,3 +72,8 @@ def test_long_code_is_broken_where_it_still_runs():
     assert ast.dump(ast.parse(code)) == ast.dump(ast.parse(comparison.cure.session_code))
     command = text[text.index("onnxval repair") :].strip()
     assert shlex.split(command.replace("\\\n", "")) == ["onnxval", "repair", *names]
+
+
+def test_coverage_tells_a_failure_on_one_sample_from_no_judging():
+    assert describe_coverage(Coverage(5, 0, 0, 40, 39)) == "the nodes on 39 of 40 samples; on another, judging failed"
+    assert describe_coverage(Coverage(5, 0, 0, 1, 1)).startswith("no node")
