@@ -15,6 +15,8 @@ from onnxval.report import Difference
 _MASK = 1e4
 # A slice with fewer values that are not zero may be small by chance, so it is held to the tensor's typical magnitude.
 _SHORT = 8
+# Chance does not explain an error that is this many times that of the large values, and beyond their float32 rounding.
+_STANDS_OUT, _ROUNDING = 30, 1e-5
 # The rounding of its neighbours may leak into a slice near zero, up to this share of the typical magnitude.
 _LEAK = 1e-3
 _MOST_SAMPLED = 1 << 16
@@ -45,8 +47,11 @@ def _worst_slice(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, l
         ignored = ~errors.isfinite() | ((errors == 0) & (expected.abs() >= _MASK))
         expected, errors = expected.masked_fill(ignored, 0), errors.masked_fill_(ignored, 0)
     flat = expected.reshape(-1)
-    sample = flat[:: max(flat.numel() // _MOST_SAMPLED, 1) | 1].abs()
+    step = max(flat.numel() // _MOST_SAMPLED, 1) | 1
+    sample = flat[::step].abs()
     typical = float(sample[sample > 0].median().nan_to_num())
+    of_large = float(errors.reshape(-1)[::step][sample >= typical].square().mean().sqrt())
+    unusual = _STANDS_OUT * of_large + _ROUNDING * typical
     squares, present = expected.square(), expected != 0
     errors.square_()
     # Scores and probabilities lie below 1, so a tensor of larger numbers sets no higher a floor than that.
@@ -55,7 +60,8 @@ def _worst_slice(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, l
     for axis in (axis for axis, length in enumerate(expected.shape) if length > 1):
         count = expected.numel() // expected.shape[axis]
         error, own, filled = (_totals(each, axis) for each in (errors, squares, present))
-        floors = torch.where(filled < _SHORT, own.new_tensor(max(floor, 1.5 * typical)), own.new_tensor(floor))
+        by_chance = (filled < _SHORT) & ((error / count).sqrt() <= unusual)
+        floors = torch.where(by_chance, own.new_tensor(max(floor, 1.5 * typical)), own.new_tensor(floor))
         # The worst of many short slices is worse than the whole by chance alone.
         chance = 1 + 4 / math.sqrt(count)
         shares = ((error / count).sqrt() / torch.maximum((own / count).sqrt(), floors) / chance).nan_to_num(0)

@@ -29,6 +29,14 @@ def test_one_large_channel_hides_no_other(shape, axis, large):
     assert holds(values, values * (1 + 2e-3 * normal(*shape, seed=1)))
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_large_channels_hide_no_small_one_in_a_few_rows(rows):
+    values = np.tile([200, 310, 150, 420, 0.9], (rows, 1))
+    rounded = values * (1 + 1e-6 * normal(rows, 5))
+    assert not holds(values, scaled(rounded, 1, 4, 0.7))
+    assert holds(values, values + 0.1 * normal(rows, 5))
+
+
 @pytest.mark.parametrize("mask", [-1e4, -1e9, -3e38, -np.inf])
 def test_a_mask_in_every_row_and_column_hides_nothing(mask):
     is_masked = np.triu(np.ones((32, 32), bool), 1) | np.eye(32, k=-31, dtype=bool)
