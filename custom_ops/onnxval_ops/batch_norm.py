@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from onnxval_ops.dense import FLOATS, lanes, tile, tile_grid, unspecialised
-from onnxval_ops.launch import EXACT, check_tensor, launching, output
+from onnxval_ops.launch import EXACT, check_tensor, index_type, launching, output
 
 
 @unspecialised
@@ -24,9 +24,10 @@ def _batch_norm(
     channels: tl.tensor,
     pixels: tl.tensor,
     epsilon: tl.tensor,
+    INDEX: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = lanes(tl.program_id(0), BLOCK)
+    index = lanes(tl.program_id(0), BLOCK, INDEX)
     channel = index // pixels % channels
     deviation = tl.sqrt_rn(tl.load(variance_ptr + channel).to(tl.float32) + epsilon)
     gain = tl.div_rn(1.0, deviation) * tl.load(scale_ptr + channel).to(tl.float32)
@@ -56,6 +57,14 @@ def batch_norm(
         inputs = [tensor.contiguous() for tensor in (x, *per_channel.values())]
         with launching(y):
             _batch_norm[tile_grid(1, count, block)](
-                *inputs, y, count, channels, math.prod(x.shape[2:]), float(epsilon), block[1], **EXACT
+                *inputs,
+                y,
+                count,
+                channels,
+                math.prod(x.shape[2:]),
+                float(epsilon),
+                index_type(count),
+                block[1],
+                **EXACT,
             )
     return y

@@ -10,13 +10,15 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
+from onnxval_ops import dot
 from onnxval_ops.dense import FLOATS, add_compensated, check_like, tile, tile_grid, tile_indices, unspecialised
+from onnxval_ops.dot import add_product
 from onnxval_ops.launch import EXACT, check_tensor, launching, output
-from onnxval_ops.matmul import add_product, dot_tile
-from onnxval_ops.sliding import Axis, tap_offsets, window_axes, window_table
+from onnxval_ops.sliding import Axis, locate_windows, tap_offsets, window_axes, window_index_type, window_table
 
 # With fewer filters a group would leave most of a matrix tile empty.
 _FILTERS_FOR_DOT = 8
+DIRECT_TILE = (8, 128)  # filters × pixels
 
 
 @unspecialised
@@ -33,45 +35,55 @@ def _conv(
     group_channels: tl.tensor,
     pixels: tl.tensor,
     taps: tl.tensor,
+    part: tl.tensor,  # steps that one program takes. A step is a run of channels at one tap, or else one channel
+    count: tl.tensor,
+    biases: tl.tensor,  # how many to add: none to a part of a sum
+    RANK: tl.constexpr,
+    INDEX: tl.constexpr,
     FILTERS: tl.constexpr,
     PIXELS: tl.constexpr,
     RUN: tl.constexpr,  # channels in one matrix product; 0 sums directly, and lets a tile span groups
 ) -> None:
     if RUN:
-        batch, row, pixel = tile_indices(group_filters, pixels, FILTERS, PIXELS)
+        batch, row, pixel = tile_indices(group_filters, pixels, FILTERS, PIXELS, INDEX)
         image, group = batch // (filters // group_filters), batch % (filters // group_filters)
         filter_live = row[:, None] < group_filters
         filter_at = group * group_filters + row[:, None]
+        tap_steps = (group_channels + (RUN - 1)) // RUN
     else:
-        image, row, pixel = tile_indices(filters, pixels, FILTERS, PIXELS)
+        image, row, pixel = tile_indices(filters, pixels, FILTERS, PIXELS, INDEX)
         filter_at = row[:, None]
         filter_live = filter_at < filters
         group = filter_at // group_filters
+        tap_steps = group_channels
     pixel = pixel[None, :]
+    windows = locate_windows(window, pixel, RANK)
     x_at = x_ptr + image * x_image + group * group_channels * x_channel
     total = tl.full((FILTERS, PIXELS), 0, tl.float32)
     lost = total
-    tap = image * 0
-    while tap < taps:
-        offset, inside, _in_padded = tap_offsets(window, pixel, tap)
+    step = tl.program_id(1).to(INDEX) * part
+    end = tl.minimum(step + part, tl.cast(taps, INDEX) * tap_steps)
+    while step < end:
+        tap = step // tap_steps
+        offset, inside, _in_padded = tap_offsets(windows, tap)
         inside &= pixel < pixels
         w_at = w_ptr + (tap * filters + filter_at) * group_channels
-        channel = image * 0
-        while channel < group_channels:
+        tap_end = tl.minimum(end, (tap + 1) * tap_steps)
+        while step < tap_end:
+            channel = step - tap * tap_steps
             if RUN:
-                k = channel + tl.arange(0, RUN)
+                k = channel * RUN + tl.arange(0, RUN)
                 w = tl.load(w_at + k[None, :], filter_live & (k[None, :] < group_channels), 0.0)
-                x = tl.load(x_at + k[:, None] * x_channel + offset, inside & (k[:, None] < group_channels), 0.0)
+                x = tl.load(x_at + (k[:, None] * x_channel + offset), inside & (k[:, None] < group_channels), 0.0)
                 total, lost = add_product(total, lost, w, x)
-                channel += RUN
             else:
                 w = tl.load(w_at + channel, filter_live, 0.0).to(tl.float32)
-                x = tl.load(x_at + channel * x_channel + offset, inside & filter_live, 0.0).to(tl.float32)
+                x = tl.load(x_at + (channel * x_channel + offset), inside & filter_live, 0.0).to(tl.float32)
                 total, lost = add_compensated(total, w * x + lost)
-                channel += 1
-        tap += 1
-    y = total + tl.load(bias_ptr + filter_at, filter_live).to(tl.float32)
-    tl.store(y_ptr + (image * filters + filter_at) * pixels + pixel, y, filter_live & (pixel < pixels))
+            step += 1
+    y = total + tl.load(bias_ptr + filter_at, filter_at < biases, 0.0).to(tl.float32)
+    y_ptr += tl.program_id(1).to(INDEX) * count
+    tl.store(y_ptr + ((image * filters + filter_at) * pixels + pixel), y, filter_live & (pixel < pixels))
 
 
 def conv(
@@ -130,12 +142,19 @@ def _launch(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, axes: l
         return y
     pixels, group_filters = math.prod(y.shape[2:]), filters // group
     if group_filters >= _FILTERS_FOR_DOT:
-        block, run = dot_tile(group_filters, pixels, channels)
-        grid = tile_grid(group_filters, pixels, block, x.shape[0] * group)
+        division = dot.divide(group_filters, pixels, channels, taps, group)
+        tiles = tile_grid(group_filters, pixels, division.tile, x.shape[0] * group)
     else:
-        block, run = tile(filters, pixels, (8, 128)), 0
-        grid = tile_grid(filters, pixels, block, x.shape[0])
-    tensors = x, w.contiguous(), bias.contiguous(), y, window_table(axes, x)
+        division = dot.Division(tile(filters, pixels, DIRECT_TILE), run=0, parts=1, part=taps * channels)
+        tiles = tile_grid(filters, pixels, division.tile, x.shape[0])
+    w, parts = w.contiguous(), dot.new_parts(y, division)
+    tensors = x, w, bias.contiguous(), parts, window_table(axes, x)
+    sizes = *x.stride()[:2], filters, group_filters, channels, pixels, taps, division.part, y.numel()
+    constants = len(axes), window_index_type(axes, x, w, parts), *division.tile, division.run
     with launching(y):
-        _conv[grid](*tensors, *x.stride()[:2], filters, group_filters, channels, pixels, taps, *block, run, **EXACT)
+        _conv[*tiles, division.parts](
+            *tensors, *sizes, filters * (parts is y), *constants, num_warps=dot.WARPS if division.run else 4, **EXACT
+        )
+        if parts is not y:
+            dot.add_parts(parts, y, bias[:, None].expand(filters, pixels))
     return y

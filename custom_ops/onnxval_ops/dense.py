@@ -1,10 +1,9 @@
 """What the dense kernels share: one compilation for all sizes, broadcasting, tiling and accurate sums.
 
 A model's first run pays for every compilation, so sizes never select a kernel. Shapes of any rank reach a kernel as
-a small table of int64 on the device, and all indices are 64-bit.
+a small table of int64 on the device.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from onnxval_ops.launch import INTERPRETED, INTERPRETER_LANES, block_size, cdiv, check_tensor
+from onnxval_ops.launch import INTERPRETED, INTERPRETER_LANES, block_size, cached_on_device, cdiv, check_tensor
 
 FLOATS = (torch.float32, torch.float16)
 INF = tl.constexpr(float("inf"))
@@ -52,7 +51,7 @@ def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
     return tuple(choices.pop() for choices in lengths)
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_on_device(4096)
 def axis_table(axes: tuple[tuple[int, ...], ...], device: torch.device) -> torch.Tensor:
     """The number of axes, then each axis's fields."""
     return torch.tensor([len(axes), *(field for axis in axes for field in axis)], dtype=torch.int64, device=device)
@@ -71,22 +70,29 @@ def stride_table(shape: Sequence[int], strides: Sequence[Sequence[int]], device:
 
 
 @triton.jit
+def load_fields(table: tl.tensor, COUNT: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
+    fields: tl.tuple = ()
+    for field in tl.static_range(COUNT):
+        fields += (tl.load(table + field).to(INDEX),)
+    return fields
+
+
+@triton.jit
 def strided_offsets(table: tl.tensor, index: tl.tensor) -> tl.tuple:
     """Where the element `index` of a contiguous result lies in each of three operands."""
     axes = tl.load(table)
     fields = table + 1
     a, b, c = index * 0, index * 0, index * 0
     while axes > 1:
-        length = tl.load(fields)
+        length, a_step, b_step, c_step = load_fields(fields, 4, index.dtype)
         outer = index // length
         position = index - outer * length
-        a += position * tl.load(fields + 1)
-        b += position * tl.load(fields + 2)
-        c += position * tl.load(fields + 3)
+        a, b, c = a + position * a_step, b + position * b_step, c + position * c_step
         index = outer
         fields += 4
         axes -= 1
-    return a + index * tl.load(fields + 1), b + index * tl.load(fields + 2), c + index * tl.load(fields + 3)
+    a_step, b_step, c_step = load_fields(fields + 1, 3, index.dtype)
+    return a + index * a_step, b + index * b_step, c + index * c_step
 
 
 def tile(rows: int, columns: int, on_gpu: tuple[int, int]) -> tuple[int, int]:
@@ -111,17 +117,20 @@ def tile_grid(rows: int, columns: int, shape: tuple[int, int], batch: int = 1) -
 
 
 @triton.jit
-def lanes(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return block.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+def lanes(block: tl.tensor, SIZE: tl.constexpr, INDEX: tl.constexpr = tl.int64) -> tl.tensor:
+    return block.to(INDEX) * SIZE + tl.arange(0, SIZE)
 
 
 @triton.jit
-def tile_indices(rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def tile_indices(
+    rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr = tl.int64
+) -> tl.tuple:
     """This program's batch entry, rows and columns in a `tile_grid`."""
     across = (columns - 1) // COLUMNS + 1
     down = (rows - 1) // ROWS + 1
-    program = tl.program_id(0).to(tl.int64)
-    return program // across // down, lanes(program // across % down, ROWS), lanes(program % across, COLUMNS)
+    program = tl.program_id(0).to(INDEX)
+    row, column = lanes(program // across % down, ROWS, INDEX), lanes(program % across, COLUMNS, INDEX)
+    return program // across // down, row, column
 
 
 @triton.jit

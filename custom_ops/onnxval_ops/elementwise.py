@@ -21,7 +21,7 @@ from onnxval_ops.dense import (
     unspecialised,
 )
 from onnxval_ops.formulas import algebraic, clamp, of_two, transcendental
-from onnxval_ops.launch import EXACT, check_choice, check_tensor, launching, output
+from onnxval_ops.launch import EXACT, check_choice, check_tensor, index_type, launching, output, span
 
 
 @unspecialised
@@ -36,9 +36,10 @@ def _elementwise(
     beta: tl.tensor,
     FAMILY: tl.constexpr,
     NAME: tl.constexpr,
+    INDEX: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = lanes(tl.program_id(0), BLOCK)
+    index = lanes(tl.program_id(0), BLOCK, INDEX)
     live = index < count
     a_at, b_at, c_at = strided_offsets(strides, index)
     a = tl.load(a_ptr + a_at, live).to(tl.float32)
@@ -106,6 +107,7 @@ def _launch(family: str, name: str, operands: list[torch.Tensor], alpha: float =
                 float(beta),
                 family,
                 name,
+                index_type(count, *map(span, operands)),
                 block[1],
                 **EXACT,
             )

@@ -1,13 +1,16 @@
 """What every launcher shares: argument checks, compile options and the size of a program."""
 
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+
+Tables = TypeVar("Tables")
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -102,6 +105,23 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 def launching(tensor: torch.Tensor) -> AbstractContextManager:
     """Wraps a launch: selects the tensor's GPU, or keeps the interpreter's NumPy quiet about NaN and masked lanes."""
     return np.errstate(all="ignore") if INTERPRETED else torch.accelerator.device_index(tensor.get_device())
+
+
+def cached_on_device(size: int) -> Callable[[Callable[..., Tables]], Callable[..., Tables]]:
+    """`lru_cache` for tables on a GPU. One that is used in a CUDA graph is kept for good: the graph has its address."""
+
+    def decorate(function: Callable[..., Tables]) -> Callable[..., Tables]:
+        recent, captured = functools.lru_cache(size)(function), dict[int, Tables]()
+
+        def cached(*arguments: Hashable) -> Tables:
+            tables = recent(*arguments)
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                captured[id(tables)] = tables
+            return tables
+
+        return cached
+
+    return decorate
 
 
 def cdiv(length: int, block: int) -> int:

@@ -1,38 +1,24 @@
-"""MatMul and Gemm in IEEE float32, never TF32.
-
-Products are summed in short runs, and the runs by Kahan's method, so the error does not grow with the inner length.
-"""
+"""MatMul and Gemm in IEEE float32, never TF32: see `onnxval_ops.dot`."""
 
 import math
 
 import torch
-import triton
 import triton.language as tl
 
+from onnxval_ops import dot
 from onnxval_ops.dense import (
     FLOATS,
-    add_compensated,
     broadcast_shape,
     check_like,
     expanded,
     stride_table,
     strided_offsets,
-    tile,
     tile_grid,
     tile_indices,
     unspecialised,
 )
-from onnxval_ops.launch import EXACT, INTERPRETED, block_size, check_tensor, launching, output
-
-
-def dot_tile(rows: int, columns: int, inner: int) -> tuple[tuple[int, int], int]:
-    """A program's tile of the result, and how many products it sums in one run."""
-    return tile(rows, columns, (32, 64)), block_size(inner, 64) if INTERPRETED else 16
-
-
-@triton.jit
-def add_product(total: tl.tensor, lost: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    return add_compensated(total, tl.dot(a.to(tl.float32), b.to(tl.float32), lost, input_precision="ieee"))
+from onnxval_ops.dot import add_product
+from onnxval_ops.launch import EXACT, check_tensor, index_type, launching, output, span
 
 
 @unspecialised
@@ -45,6 +31,8 @@ def _matmul(
     rows: tl.tensor,
     columns: tl.tensor,
     inner: tl.tensor,
+    part: tl.tensor,  # products that one program sums
+    count: tl.tensor,
     a_row: tl.tensor,
     a_column: tl.tensor,
     b_row: tl.tensor,
@@ -53,17 +41,19 @@ def _matmul(
     c_column: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
+    INDEX: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    batch, row, column = tile_indices(rows, columns, ROWS, COLUMNS)
+    batch, row, column = tile_indices(rows, columns, ROWS, COLUMNS, INDEX)
     row, column = row[:, None], column[None, :]
     a_at, b_at, _ = strided_offsets(batch_strides, batch)
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     lost = total
-    start = batch * 0
-    while start < inner:
+    start = tl.program_id(1).to(INDEX) * part
+    end = start + tl.minimum(part, inner - start)
+    while start < end:
         k = start + tl.arange(0, RUN)
         a = tl.load(a_ptr + a_at + row * a_row + k[None, :] * a_column, (row < rows) & (k[None, :] < inner), 0.0)
         b = tl.load(
@@ -73,6 +63,7 @@ def _matmul(
         start += RUN
     live = (row < rows) & (column < columns)
     c = tl.load(c_ptr + row * c_row + column * c_column, live & (beta != 0), 0.0).to(tl.float32)
+    y_ptr += tl.program_id(1).to(INDEX) * count
     tl.store(y_ptr + (batch * rows + row) * columns + column, total * alpha + c * beta, live)
 
 
@@ -105,13 +96,19 @@ def _launch(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None, alpha: flo
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     y = output(None, (*batch, rows, columns), a.dtype, a)
     c = y if c is None else expanded("c", c, y.shape)
-    if y.numel():
-        a, b = a.expand(*batch, rows, inner), b.expand(*batch, inner, columns)
-        block, run = dot_tile(rows, columns, inner)
-        table = stride_table(batch, [a.stride(), b.stride()], y.device)
-        strides = [stride for matrix in (a, b, c) for stride in matrix.stride()[-2:]]
-        with launching(y):
-            _matmul[tile_grid(rows, columns, block, math.prod(batch))](
-                a, b, c, y, table, rows, columns, inner, *strides, alpha, beta, *block, run, **EXACT
-            )
+    if not y.numel():
+        return y
+    a, b = a.expand(*batch, rows, inner), b.expand(*batch, inner, columns)
+    division = dot.divide(rows, columns, inner)
+    parts = dot.new_parts(y, division)
+    grid = *tile_grid(rows, columns, division.tile, math.prod(batch)), division.parts
+    tensors = a, b, c, parts, stride_table(batch, [a.stride(), b.stride()], y.device)
+    sizes = rows, columns, inner, division.part * division.run, y.numel()
+    strides = [stride for matrix in (a, b, c) for stride in matrix.stride()[-2:]]
+    factors = (alpha, beta) if parts is y else (1.0, 0.0)
+    constants = index_type(inner, *map(span, (a, b, c, parts))), *division.tile, division.run
+    with launching(y):
+        _matmul[grid](*tensors, *sizes, *strides, *factors, *constants, num_warps=dot.WARPS, **EXACT)
+        if parts is not y:
+            dot.add_parts(parts, y, c, alpha, beta)
     return y

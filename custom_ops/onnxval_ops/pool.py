@@ -11,7 +11,7 @@ import triton.language as tl
 
 from onnxval_ops.dense import FLOATS, INF, add_compensated, larger, tile, tile_grid, tile_indices, unspecialised
 from onnxval_ops.launch import EXACT, check_choice, check_tensor, launching, output
-from onnxval_ops.sliding import tap_offsets, window_axes, window_table
+from onnxval_ops.sliding import locate_windows, tap_offsets, window_axes, window_index_type, window_table
 
 
 @unspecialised
@@ -26,10 +26,12 @@ def _pool(
     taps: tl.tensor,
     count_padding: tl.tensor,
     MAX: tl.constexpr,
+    RANK: tl.constexpr,
+    INDEX: tl.constexpr,
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
-    image, channel, pixel = tile_indices(channels, pixels, CHANNELS, PIXELS)
+    image, channel, pixel = tile_indices(channels, pixels, CHANNELS, PIXELS, INDEX)
     channel, pixel = channel[:, None], pixel[None, :]
     live = (channel < channels) & (pixel < pixels)
     planes = x_ptr + image * x_image + channel * x_channel
@@ -37,15 +39,16 @@ def _pool(
     result = tl.full((CHANNELS, PIXELS), neutral, tl.float32)
     lost = tl.full((CHANNELS, PIXELS), 0, tl.float32)
     count = pixel * 0
+    windows = locate_windows(window, pixel, RANK)
     tap = image * 0
     while tap < taps:
-        offset, inside, in_padded = tap_offsets(window, pixel, tap)
+        offset, inside, in_padded = tap_offsets(windows, tap)
         x = tl.load(planes + offset, live & inside, neutral).to(tl.float32)
         if MAX:
             result = larger(result, x)
         else:
             result, lost = add_compensated(result, x + lost)
-            count += tl.where(count_padding != 0, in_padded, inside).to(tl.int64)
+            count += tl.where(count_padding != 0, in_padded, inside).to(INDEX)
         tap += 1
     if not MAX:
         result = tl.div_rn(result, tl.maximum(count, 1).to(tl.float32))
@@ -72,8 +75,9 @@ def pool(
         channels, pixels = x.shape[1], math.prod(y.shape[2:])
         block = tile(channels, pixels, (8, 128))
         sizes = *x.stride()[:2], channels, pixels, math.prod(kernel_shape)
+        constants = mode == "max", len(axes), window_index_type(axes, x, y), *block
         with launching(y):
             _pool[tile_grid(channels, pixels, block, x.shape[0])](
-                x, y, window_table(axes, x), *sizes, int(count_include_pad), mode == "max", *block, **EXACT
+                x, y, window_table(axes, x), *sizes, int(count_include_pad), *constants, **EXACT
             )
     return y

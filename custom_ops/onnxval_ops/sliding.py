@@ -8,7 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from onnxval_ops.dense import axis_table
+from onnxval_ops.dense import axis_table, load_fields
+from onnxval_ops.launch import index_type, span
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _per_axis(name: str, values: Sequence[int] | None, count: int, default: int,
 
 
 def window_table(axes: Sequence[Axis], x: torch.Tensor) -> torch.Tensor:
-    """For `tap_offsets`: the axes and x's strides along them, innermost first."""
+    """For `locate_windows`: the axes and x's strides along them, innermost first."""
     fields = [
         (a.length, a.outputs, a.taps, a.stride, a.dilation, a.before, a.after, a.holes, step)
         for a, step in zip(axes, x.stride()[2:], strict=True)
@@ -90,28 +91,39 @@ def window_table(axes: Sequence[Axis], x: torch.Tensor) -> torch.Tensor:
     return axis_table(tuple(reversed(fields)), x.device)
 
 
+def window_index_type(axes: Sequence[Axis], *tensors: torch.Tensor) -> tl.dtype:
+    """The type for offsets into the tensors, and for positions along the padded axes."""
+    reaches = (a.outputs * a.stride + a.taps * abs(a.dilation) + abs(a.before) + a.length + abs(a.after) for a in axes)
+    return index_type(*map(span, tensors), *reaches)
+
+
 @triton.jit
-def tap_offsets(table: tl.tensor, pixel: tl.tensor, tap: tl.tensor) -> tl.tuple:
-    """Where a tap of each output pixel lies in its plane; whether that is in the input; whether in the padded input."""
-    axes = tl.load(table)
-    fields = table + 1
-    offset = pixel * 0
-    inside = pixel >= 0
-    in_padded = inside
-    while axes > 0:
-        length, outputs, taps, holes = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 7)
+def locate_windows(table: tl.tensor, pixel: tl.tensor, RANK: tl.constexpr) -> tl.tuple:
+    """For `tap_offsets`: along each axis, where the window of each output pixel starts, and the axis's fields."""
+    windows: tl.tuple = ()
+    for axis in tl.static_range(RANK):
+        fields = load_fields(table + 1 + 9 * axis, 9, pixel.dtype)
+        length, outputs, taps, stride, dilation, before, after, holes, step = fields
         outer = pixel // outputs
-        at = (pixel - outer * outputs) * tl.load(fields + 3) + (tap % taps * tl.load(fields + 4) - tl.load(fields + 5))
+        windows += (((pixel - outer * outputs) * stride - before, length, taps, dilation, after, holes, step),)
+        pixel = outer
+    return windows
+
+
+@triton.jit
+def tap_offsets(windows: tl.tuple, tap: tl.tensor) -> tl.tuple:
+    """Where a tap of each output pixel lies in its plane; whether that is in the input; whether in the padded input."""
+    offset, inside, in_padded = 0, True, True
+    for axis in tl.static_range(len(windows)):
+        start, length, taps, dilation, after, holes, step = windows[axis]
+        at = start + tap % taps * dilation
         inside &= at >= 0
         if holes > 1:
             whole = at // holes
             inside &= whole * holes == at
             at = whole
         inside &= at < length
-        in_padded &= at < length + tl.load(fields + 6)
-        offset += at * tl.load(fields + 8)
-        pixel = outer
+        in_padded &= at < length + after
+        offset += at * step
         tap //= taps
-        fields += 9
-        axes -= 1
     return offset, inside, in_padded
