@@ -8,11 +8,14 @@ import torch
 import triton
 import triton.language as tl
 
-from onnxval_ops.channels_last import for_sampling
-from onnxval_ops.launch import EXACT, cdiv, check_choice, check_tensor, index_type, launching, output, span, tile
+from onnxval_ops import stages
+from onnxval_ops.channels_last import copy_if_due, for_sampling
+from onnxval_ops.launch import EXACT, cdiv, check_choice, check_tensor, index_type, launching, output, tile
 
-TILE = (32, 32)  # points × channels
+TILE = (128, 32)  # points × channels
 WARPS = 4
+# For `for_sampling`. These and the tile were the quickest on an H100.
+COPIED_PIXELS, LAG = 256, 0.6
 
 _FLOATS = (torch.float32, torch.float16)
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # opset 20 dropped the "bi"
@@ -66,10 +69,12 @@ def _taps(normalized: tl.tensor, length: tl.tensor, TAPS: tl.constexpr, ALIGN: t
 @triton.jit
 def _grid_sample(
     x: tl.tensor,
+    maps: tl.tensor,
     grid: tl.tensor,
     y: tl.tensor,
     shape: tl.tuple,
     strides: tl.tuple,
+    plan: tl.tuple,
     points: tl.tensor,
     TAPS: tl.constexpr,
     PADDING: tl.constexpr,
@@ -77,18 +82,25 @@ def _grid_sample(
     INDEX: tl.constexpr,
     POINTS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    COPIED: tl.constexpr,
 ) -> None:
-    channels, height, width = shape
-    program, tiles, slices = tl.program_id(0).to(INDEX), tl.cdiv(points, POINTS), tl.cdiv(channels, CHANNELS)
+    samples, program = copy_if_due(x, maps, shape, plan, CHANNELS, COPIED)
+    if not samples:
+        return
+    images, channels, height, width = shape
+    program, tiles = program.to(INDEX), tl.cdiv(points, POINTS)
     point = (program % tiles * POINTS + tl.arange(0, POINTS))[:, None]
-    channel = (program // tiles % slices * CHANNELS + tl.arange(0, CHANNELS))[None, :]
-    image = program // tiles // slices
+    part, image = program // tiles // images, program // tiles % images
+    lane = tl.arange(0, CHANNELS).to(INDEX)[None, :]
+    channel = part * CHANNELS + lane
     wanted = (point < points) & (channel < channels)
 
     pair = grid + (image * points + tl.minimum(point, points - 1)) * 2
-    left, weights_x = _taps(tl.load(pair), width, TAPS, ALIGN)
-    top, weights_y = _taps(tl.load(pair + 1), height, TAPS, ALIGN)
-    maps = x + (image * strides[0] + channel * strides[1])
+    across, down = tl.load(pair), tl.load(pair + 1)
+    stages.await_producers(plan, program)
+    left, weights_x = _taps(across, width, TAPS, ALIGN)
+    top, weights_y = _taps(down, height, TAPS, ALIGN)
+    maps += part * strides[0] + image * strides[1] + lane * strides[2]
     FLAT: tl.constexpr = TAPS == 2 and PADDING == "zeros" and not ALIGN
 
     result = tl.zeros((POINTS, CHANNELS), tl.float32)
@@ -97,7 +109,7 @@ def _grid_sample(
         along_row = result
         for j in tl.static_range(TAPS):
             column, column_inside = _pad(left + j, width, PADDING, ALIGN)
-            offset = row.to(INDEX) * strides[2] + column.to(INDEX) * strides[3]
+            offset = row.to(INDEX) * strides[3] + column.to(INDEX) * strides[4]
             read = wanted & row_inside & column_inside if PADDING == "zeros" else wanted
             value = tl.load(maps + offset, mask=read, other=0.0).to(tl.float32)
             if TAPS == 1:
@@ -109,7 +121,7 @@ def _grid_sample(
                 along_row = weights_x[j] * value if j == 0 else along_row + weights_x[j] * value
         if TAPS > 1 and not FLAT:
             result = weights_y[i] * along_row if i == 0 else result + weights_y[i] * along_row
-    tl.store(y + ((image * channels + channel) * points + point), result, mask=wanted)
+    tl.store(y + ((image * channels + channel) * points + point), result, mask=wanted, cache_modifier=".cs")
 
 
 def grid_sample(
@@ -138,22 +150,26 @@ def grid_sample(
         raise ValueError(f"x has shape {list(x.shape)}: there are no pixels for the grid to sample")
 
     points = grid.shape[1] * grid.shape[2]
-    x = for_sampling(x, taps=images * points * _TAPS[mode] ** 2)
     point_block, channel_block = tile(points, channels, TILE)
+    taps, samplers = images * points * _TAPS[mode] ** 2, cdiv(points, point_block)
+    source = for_sampling(x, taps, channel_block, COPIED_PIXELS, samplers, LAG, by_image=True)
     with launching(x):
-        _grid_sample[(images * cdiv(channels, channel_block) * cdiv(points, point_block),)](
+        _grid_sample[(source.programs,)](
             x,
+            source.maps,
             grid.contiguous(),
             y,
-            tuple(x.shape[1:]),
-            x.stride(),
+            tuple(x.shape),
+            source.strides,
+            source.plan,
             points,
             TAPS=_TAPS[mode],
             PADDING=padding_mode,
             ALIGN=int(bool(align_corners)),
-            INDEX=index_type(span(x), y.numel(), grid.numel()),
+            INDEX=index_type(source.extent, y.numel(), grid.numel()),
             POINTS=point_block,
             CHANNELS=channel_block,
+            COPIED=COPIED_PIXELS,
             num_warps=WARPS,
             **EXACT,
         )

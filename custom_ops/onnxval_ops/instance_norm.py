@@ -1,7 +1,7 @@
 """InstanceNormalization: y = (x − mean)·scale/sqrt(variance + epsilon) + bias over each (N, C) plane.
 
 The arithmetic is float64, on differences from the plane's first element, so a large mean does not cancel. The result
-is rounded to float32, and from there once to float16. Sums have a fixed order: there are no atomics.
+is rounded to float32, and from there once to float16. Sums have a fixed order, so the bits repeat.
 """
 
 import math
@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from onnxval_ops import stages
 from onnxval_ops.launch import EXACT, INTERPRETED, block_size, cdiv, check_tensor, launching, output, tile
 
 
@@ -20,14 +21,17 @@ class _Shape(NamedTuple):
     block: int
     unroll: int
     warps: int
-    part: int  # a longer plane is split among programs, with one launch for the sums and one for the result
+    part: int  # a longer plane is split among programs, some for the sums and some for the result
 
 
 USUAL = _Shape(block=512, unroll=8, warps=4, part=1 << 17 if INTERPRETED else 1 << 14)
 # Given a plane for every multiprocessor, a few large programs find their plane in L2 when they read it again.
 LARGE = _Shape(block=4096, unroll=4, warps=16, part=1 << 16)
+# Small parts, so that all that are under way fit in L2.
+SPLIT = USUAL if INTERPRETED else _Shape(block=1024, unroll=8, warps=8, part=1 << 13)
 MULTIPROCESSORS = 128
 MAX_PARTS = 256
+LAG = 3 << 19  # elements from a part's sums to its result
 
 
 @triton.jit
@@ -73,6 +77,7 @@ def _share(
 def _partial_sums(
     x: tl.tensor,
     partials: tl.tensor,
+    program: tl.tensor,
     planes: tl.tensor,
     length: tl.tensor,
     parts: tl.tensor,
@@ -81,7 +86,6 @@ def _partial_sums(
     BLOCK: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0).to(tl.int64)
     plane, start, end = _share(program, planes, length, parts, part, PLANES)
     row = x + plane * length
     total, squares = _sums(row, tl.load(row).to(tl.float64), start, end, PLANES, BLOCK, UNROLL)
@@ -97,6 +101,7 @@ def _normalize(
     bias: tl.tensor,
     y: tl.tensor,
     partials: tl.tensor,
+    plan: tl.tuple,
     channels: tl.tensor,
     epsilon: tl.tensor,
     planes: tl.tensor,
@@ -108,9 +113,16 @@ def _normalize(
     UNROLL: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    # Backwards: what _partial_sums read last is still in L2.
-    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
-    plane, start, end = _share(program, planes, length, parts, part, PLANES)
+    program = tl.program_id(0)
+    if PARTS > 1:
+        sums, normalizes, program = stages.assignment(plan)
+        if sums:
+            _partial_sums(x, partials, program.to(tl.int64), planes, length, parts, part, PLANES, BLOCK, UNROLL)
+            stages.announce(plan, program)
+        if not normalizes:
+            return
+        stages.await_producers(plan, program)
+    plane, start, end = _share(program.to(tl.int64), planes, length, parts, part, PLANES)
     row = x + plane * length
     origin = tl.load(row).to(tl.float64)
     if PARTS == 1:
@@ -147,22 +159,23 @@ def instance_norm(
         return y
 
     x, planes, length = x.contiguous(), x.shape[0] * channels, math.prod(x.shape[2:])
-    shape = LARGE if planes >= MULTIPROCESSORS and USUAL.part < length <= LARGE.part else USUAL
+    shape = USUAL if length <= USUAL.part else LARGE if planes >= MULTIPROCESSORS and length <= LARGE.part else SPLIT
     plane_block, block = tile(planes, length, (1, shape.block))
     part = max(shape.part, block_size(cdiv(length, MAX_PARTS), length))
     parts = cdiv(length, part)
-    programs = (cdiv(planes, plane_block) * parts,)
     share = (planes, length, parts, part, plane_block, block, block_size(cdiv(length, block), shape.unroll))
-    partials = x.new_empty((planes, parts, 2), dtype=torch.float64) if parts > 1 else None
+    programs, plan, partials = cdiv(planes, plane_block), None, None
+    if parts > 1:
+        programs, plan = stages.schedule(programs, parts, parts, LAG // part, x.device)
+        partials = x.new_empty((planes, parts, 2), dtype=torch.float64)
     with launching(x):
-        if parts > 1:
-            _partial_sums[programs](x, partials, *share, num_warps=shape.warps, **EXACT)
-        _normalize[programs](
+        _normalize[(programs,)](
             x,
             scale.contiguous(),
             bias.contiguous(),
             y,
             partials,
+            plan,
             channels,
             float(epsilon),
             *share,

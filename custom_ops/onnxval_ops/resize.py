@@ -13,14 +13,24 @@ import numpy as np
 import torch
 
 from onnxval_ops import resize_kernels
-from onnxval_ops.launch import EXACT, cdiv, check_choice, check_tensor, index_type, launching, output, tile
+from onnxval_ops.launch import EXACT, INTERPRETED, cdiv, check_choice, check_tensor, index_type, launching, output, tile
 from onnxval_ops.resize_geometry import ASPECT_POLICIES, COORDINATE_MODES, Axis, resolve_axes
-from onnxval_ops.resize_taps import NEAREST_MODES, Taps, antialias_taps, cubic_taps, linear_taps, nearest_taps
+from onnxval_ops.resize_taps import (
+    NEAREST_MODES,
+    Taps,
+    antialias_taps,
+    cubic_taps,
+    linear_taps,
+    nearest_taps,
+    sliding_windows,
+)
 
 # Per kernel: planes × outputs of a program, and its warps.
 TILES = {"nearest": ((4, 512), 4), "linear": ((4, 512), 4), "cubic": ((8, 64), 2), "antialias": ((4, 128), 4)}
 # Where the inner axis allows 16-byte reads. With fewer outputs than threads, taps skip shared memory.
 VECTOR_TILE = ((32, 128), 8)
+# Windows × lanes of a program that works in strips, and its warps. The interpreter would pay for every step.
+STRIPS = {} if INTERPRETED else {"linear": ((4, 512), 4), "cubic": ((8, 128), 2)}
 
 Numbers = Sequence[float] | torch.Tensor | np.ndarray | None
 
@@ -124,7 +134,11 @@ def _plan(
 ) -> tuple[list[_Pass], dict[int, torch.Tensor]]:
     """The launches, and by axis the outputs that lie off the input."""
     shape, passes = tuple(axis.length for axis in geometry), list[_Pass]()
-    for group in _groups(geometry, method):
+    groups = _groups(geometry, method)
+    on_image = sorted(axis for group in groups for axis in group) == [len(shape) - 2, len(shape) - 1]
+    if method.kernel in STRIPS and on_image and geometry[-2].resized >= geometry[-2].length:
+        groups, passes = [], [_pass_in_strips(geometry, method, device)]
+    for group in groups:
         fixed_point = method.integer and (method.antialias or (len(geometry) == 4 and group == range(1, 3)))
         taps = [_taps(geometry[axis], method, fixed_point) for axis in group]
         options: dict[str, Any] = {}
@@ -194,7 +208,6 @@ def _pass(
     input_plane = math.prod(within + after)
     index = np.int32 if input_plane < 2**31 else np.int64
     tables = (columns.indices.astype(index), columns.weights, (rows.indices * within[-1]).astype(index), rows.weights)
-    on_device = tuple(torch.from_numpy(np.ascontiguousarray(table)).to(device) for table in tables)
 
     planes, inner = math.prod(before), math.prod(after)
     output_plane = (rows.indices.shape[1], columns.indices.shape[1], inner)
@@ -203,11 +216,46 @@ def _pass(
     blocks = tile(planes, outputs, on_gpu)
     launch = getattr(resize_kernels, kernel)[(cdiv(planes, blocks[0]) * cdiv(outputs, blocks[1]),)]
     # A table has up to 8 rows.
-    arguments = ((planes, input_plane, *output_plane), on_device, blocks, index_type(input_plane, 8 * outputs))
+    arguments = (
+        (planes, input_plane, *output_plane),
+        _on_device(tables, device),
+        blocks,
+        index_type(input_plane, 8 * outputs),
+    )
     return _Pass(
         (*before, *(axis.indices.shape[1] for axis in taps), *after),
         lambda x, y: launch(x, y, *arguments, **options, num_warps=warps, **EXACT),
     )
+
+
+def _pass_in_strips(geometry: Sequence[Axis], method: _Method, device: torch.device) -> _Pass:
+    *before, height, width = geometry
+    rows, columns = _taps(height, method, False), _taps(width, method, False)
+    (windows, lanes), warps = STRIPS[method.kernel]
+    planes, input_plane = math.prod(axis.length for axis in before), height.length * width.length
+    sequence, starts = sliding_windows(rows.indices)
+    strips = cdiv(int(starts[-1]) + 1, windows)
+    extent = max(planes * input_plane, (planes + 8) * height.resized * width.resized)
+    index = np.int32 if index_type(extent).primitive_bitwidth == 32 else np.int64
+    is_cubic = method.kernel == "cubic"
+    tables = (
+        columns.indices.astype(index),
+        columns.weights / columns.weights[4] if is_cubic else columns.weights,
+        np.pad(sequence * width.length, (0, windows), "edge").astype(index),
+        np.searchsorted(starts, np.arange(strips * windows + 1)).astype(index),
+        rows.weights.T,
+    )
+    launch = resize_kernels.strips[(strips * cdiv(planes * width.resized, lanes),)]
+    arguments = (planes, input_plane, height.resized, strips), width.resized, _on_device(tables, device)
+    constants = windows, lanes, index_type(extent), len(rows.indices), is_cubic and method.exclude_outside
+    return _Pass(
+        (*(axis.length for axis in before), height.resized, width.resized),
+        lambda x, y: launch(x, y, *arguments, *constants, num_warps=warps, **EXACT),
+    )
+
+
+def _on_device(tables: Sequence[np.ndarray], device: torch.device) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.from_numpy(np.ascontiguousarray(table)).to(device) for table in tables)
 
 
 def _merge(depth: Taps, rows: Taps, height: int) -> Taps:

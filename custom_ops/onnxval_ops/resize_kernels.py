@@ -128,3 +128,68 @@ def antialias(
     if result.dtype.is_int():
         result = ((result >> (ANTIALIAS_BITS - 1)) + 1) >> 1  # to nearest
     _store(target, result, wanted)
+
+
+# Knowing the columns to be a multiple of 16, Triton would widen the stores by way of shared memory.
+@triton.jit(do_not_specialize=["columns"])
+def strips(
+    x: tl.tensor,
+    y: tl.tensor,
+    shape: tl.tuple,
+    columns: tl.tensor,
+    tables: tl.tuple,
+    WINDOWS: tl.constexpr,
+    LANES: tl.constexpr,
+    INDEX: tl.constexpr,
+    TAPS: tl.constexpr,
+    DIVIDE: tl.constexpr,
+) -> None:
+    """`linear` with 2 TAPS, or both passes of `cubic` with 4, where neighbouring output rows share their input rows.
+
+    A window is TAPS neighbours in `row_starts`, and gives the output rows from its entry in `first_rows` to the next.
+    Each lane takes one column of one plane through so many WINDOWS, and reads each of their rows once.
+    """
+    planes, input_plane, rows, strips_in_plane = shape
+    column_indices, column_weights, row_starts, first_rows, row_weights = tables
+    program = tl.program_id(0).to(INDEX)
+    lane, window = program // strips_in_plane * LANES + tl.arange(0, LANES), program % strips_in_plane * WINDOWS
+    plane, column = lane // columns, lane % columns
+    source = x + tl.minimum(plane, planes - 1) * input_plane
+    sources: tl.tuple = ()
+    across: tl.tuple = ()
+    for i in tl.static_range(TAPS):
+        sources += (source + tl.load(column_indices + i * columns + column),)
+        across += (tl.load(column_weights + i * columns + column),)
+
+    # Of each row, linear keeps the two pixels, and cubic the sum along the four.
+    kept: tl.tuple = ()
+    for j in tl.static_range(WINDOWS + TAPS - 1):
+        start, along = tl.load(row_starts + window + j), 0.0
+        for i in tl.static_range(TAPS):
+            value = tl.load(sources[i] + start).to(tl.float32)
+            if TAPS == 2:
+                kept += (value,)
+            else:
+                along += across[i] * value
+        if TAPS == 4:
+            kept += (along,)
+
+    ends: tl.tuple = ()
+    for j in tl.static_range(WINDOWS):
+        ends += (tl.load(first_rows + window + j + 1),)
+    row, target = tl.load(first_rows + window), y + (plane * rows * columns + column)
+    for j in tl.static_range(WINDOWS):
+        while row < ends[j]:
+            down = row_weights + row * (2 if TAPS == 2 else 5)
+            result = 0.0
+            for i in tl.static_range(4):
+                if TAPS == 2:
+                    term = (across[i % 2] * tl.load(down + i // 2)) * kept[2 * j + i]
+                    result = term if i == 0 else result + term
+                else:
+                    term = tl.load(down + i) * kept[j + i]
+                    result += tl.div_rn(term, tl.load(down + 4)) if DIVIDE else term
+            if TAPS == 4 and y.dtype.element_ty.is_int():
+                result = tl.floor(result + 0.5)
+            _store(target + row * columns, result, plane < planes)
+            row += 1

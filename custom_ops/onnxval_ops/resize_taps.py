@@ -85,6 +85,15 @@ def antialias_taps(
     return Taps(np.where(inside, indices, -1).astype(np.int64), weights)
 
 
+def sliding_windows(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A short sequence of inputs in which each output's taps are neighbours, and where in it each output's start."""
+    taps, outputs = indices.shape
+    new = np.full(outputs, taps)
+    for count in reversed(range(taps)):
+        new[1:][(indices[count:, :-1] == indices[: taps - count, 1:]).all(axis=0)] = count
+    return indices.T[np.arange(taps) >= taps - new[:, None]], new.cumsum() - taps
+
+
 def _near(u: np.ndarray, a: np.float32) -> np.ndarray:
     return ((a + 2) * u - (a + 3)) * u * u + 1
 

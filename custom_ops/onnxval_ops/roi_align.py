@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from onnxval_ops.channels_last import for_sampling
+from onnxval_ops import stages
+from onnxval_ops.channels_last import copy_if_due, for_sampling
 from onnxval_ops.launch import (
     EXACT,
     cdiv,
@@ -20,12 +21,13 @@ from onnxval_ops.launch import (
     index_type,
     launching,
     output,
-    span,
     tile,
 )
 
-TILE = (16, 32)  # cells × channels
-WARPS = 2
+TILE = (32, 32)  # cells × channels
+WARPS = 4
+# For `for_sampling`. These and the tile were the quickest on an H100.
+COPIED_PIXELS, LAG = 256, 0.5
 
 # An adaptive grid grows with its ROI, so one wild coordinate could occupy the GPU for hours.
 MAX_GRID = tl.constexpr(4096)
@@ -33,11 +35,9 @@ MAX_GRID = tl.constexpr(4096)
 
 @triton.jit
 def _bins(
-    corner: tl.tensor, scale: tl.tensor, bins: tl.constexpr, RATIO: tl.constexpr, HALF_PIXEL: tl.constexpr
+    start: tl.tensor, end: tl.tensor, bins: tl.constexpr, RATIO: tl.constexpr, HALF_PIXEL: tl.constexpr
 ) -> tl.tuple:
     """One axis of a ROI: where it starts, the size of a bin, and the samples in a bin."""
-    start = tl.load(corner).to(tl.float32) * scale
-    end = tl.load(corner + 2).to(tl.float32) * scale
     if HALF_PIXEL:
         start -= 0.5
         size = (end - 0.5) - start
@@ -52,14 +52,24 @@ def _bins(
 
 
 @triton.jit
-def _taps(first: tl.tensor, step: tl.tensor, i: tl.tensor, samples: tl.tensor, length: tl.tensor) -> tl.tuple:
+def _over(dividend: tl.tensor, divisor: tl.tensor, KNOWN: tl.constexpr) -> tl.tensor:
+    """The quotient. Where the divisor is KNOWN to be a power of two, a product has the same bits and costs far less."""
+    IS_POWER: tl.constexpr = KNOWN > 0 and (KNOWN & (KNOWN - 1)) == 0
+    return dividend * (1.0 / KNOWN) if IS_POWER else tl.div_rn(dividend, divisor)
+
+
+@triton.jit
+def _taps(
+    first: tl.tensor, step: tl.tensor, i: tl.tensor, samples: tl.tensor, length: tl.tensor, RATIO: tl.constexpr
+) -> tl.tuple:
     """Sample i of a bin along one axis: its two pixels, their weights, and whether it is on the map."""
-    position = first + tl.div_rn((i + 0.5) * step, samples)
+    position = first + _over((i + 0.5) * step, samples, RATIO)
     on_map = (position >= -1.0) & (position <= length)
     position = tl.minimum(tl.where(position > 0, position, 0.0), length - 1.0)
     low = tl.minimum(position.to(tl.int32), length - 1)
     fraction = position - low.to(tl.float32)
-    return low, tl.minimum(low + 1, length - 1), 1.0 - fraction, fraction, on_map
+    weights = tl.where(on_map, 1.0 - fraction, 0.0), tl.where(on_map, fraction, 0.0)
+    return low, tl.minimum(low + 1, length - 1), weights[0], weights[1], on_map
 
 
 @triton.jit
@@ -72,12 +82,12 @@ def _pool(
     pooled: tl.tensor, source: tl.tuple, rows: tl.tuple, columns: tl.tuple, first: tl.tensor, MAX: tl.constexpr
 ) -> tl.tensor:
     """Takes one sample into `pooled`. Off the map, ORT still reads pixel (0, 0), with weight 0."""
-    maps, row_stride, column_stride, wanted = source
+    maps, row_stride, column_stride, readable = source
     on_map = rows[4] & columns[4]
     for tap in tl.static_range(4):
-        offset = tl.where(on_map, rows[tap // 2] * row_stride + columns[tap % 2] * column_stride, 0)
-        weight = tl.where(on_map, rows[2 + tap // 2] * columns[2 + tap % 2], 0.0)
-        term = weight * tl.load(maps + offset, mask=wanted).to(tl.float32)
+        row, column = tl.where(on_map, rows[tap // 2], 0), tl.where(on_map, columns[tap % 2], 0)
+        offset = row * row_stride + column * column_stride
+        term = (rows[2 + tap // 2] * columns[2 + tap % 2]) * tl.load(maps + offset, readable).to(tl.float32)
         if tap == 0:
             sample = term
         elif MAX:
@@ -90,11 +100,13 @@ def _pool(
 @triton.jit
 def _roi_align(
     x: tl.tensor,
+    maps: tl.tensor,
     rois: tl.tensor,
     batch_indices: tl.tensor,
     y: tl.tensor,
     shape: tl.tuple,
     strides: tl.tuple,
+    plan: tl.tuple,
     cells: tl.tensor,
     scale: tl.tensor,
     BINS_Y: tl.constexpr,
@@ -105,43 +117,56 @@ def _roi_align(
     INDEX: tl.constexpr,
     CELLS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    COPIED: tl.constexpr,
 ) -> None:
+    samples, program = copy_if_due(x, maps, shape, plan, CHANNELS, COPIED)
+    if not samples:
+        return
     images, channels, height, width = shape
     # Cells vary fastest, so that the programs running together share a slice of channels that fits in L2.
-    program, tiles = tl.program_id(0).to(INDEX), tl.cdiv(cells, CELLS)
+    program, tiles = program.to(INDEX), tl.cdiv(cells, CELLS)
     cell = (program % tiles * CELLS + tl.arange(0, CELLS))[:, None]
     roi, place = tl.minimum(cell, cells - 1) // (BINS_Y * BINS_X), cell % (BINS_Y * BINS_X)
+    image = tl.load(batch_indices + roi)
+    corners: tl.tuple = ()
+    for i in tl.static_range(4):
+        corners += (tl.load(rois + roi * 4 + i).to(tl.float32),)
+    stages.await_producers(plan, program)
     # The launcher raises on a bad index, but only after this has started.
-    image = tl.minimum(tl.maximum(tl.load(batch_indices + roi), 0), images - 1).to(INDEX)
-    left, step_x, samples_x = _bins(rois + roi * 4, scale, BINS_X, RATIO, HALF_PIXEL)
-    top, step_y, samples_y = _bins(rois + roi * 4 + 1, scale, BINS_Y, RATIO, HALF_PIXEL)
+    image = tl.minimum(tl.maximum(image, 0), images - 1).to(INDEX)
+    left, step_x, samples_x = _bins(corners[0] * scale, corners[2] * scale, BINS_X, RATIO, HALF_PIXEL)
+    top, step_y, samples_y = _bins(corners[1] * scale, corners[3] * scale, BINS_Y, RATIO, HALF_PIXEL)
     left += (place % BINS_X).to(tl.float32) * step_x
     top += (place // BINS_X).to(tl.float32) * step_y
 
-    channel = (program // tiles * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    part, lane = program // tiles, tl.arange(0, CHANNELS).to(INDEX)[None, :]
+    maps += part * strides[0] + image * strides[1] + lane * strides[2]
+    channel = part * CHANNELS + lane
     wanted = (cell < cells) & (channel < channels)
-    maps = x + (image * strides[0] + channel * strides[1])
-    source = (maps, tl.cast(strides[2], INDEX), tl.cast(strides[3], INDEX), wanted)
+    # The copy has whole slices, so it needs no mask.
+    readable = wanted if plan is None else tl.full(wanted.shape, True, tl.int1)
+    source = (maps, tl.cast(strides[3], INDEX), tl.cast(strides[4], INDEX), readable)
     pooled = tl.zeros((CELLS, CHANNELS), tl.float32)
     if RATIO == 1 or RATIO == 2:  # unrolled, so that all of a cell's loads are in flight together
         for i in tl.static_range(RATIO):
-            rows = _taps(top, step_y, i, samples_y, height)
+            rows = _taps(top, step_y, i, samples_y, height, RATIO)
             for j in tl.static_range(RATIO):
-                pooled = _pool(pooled, source, rows, _taps(left, step_x, j, samples_x, width), i + j == 0, MAX)
+                columns = _taps(left, step_x, j, samples_x, width, RATIO)
+                pooled = _pool(pooled, source, rows, columns, i + j == 0, MAX)
     else:
         most_y, most_x = tl.max(samples_y), tl.max(samples_x)
         row = 0.0
         while row < most_y:
-            rows = _taps(top, step_y, row, samples_y, height)
+            rows = _taps(top, step_y, row, samples_y, height, RATIO)
             column = 0.0
             while column < most_x:
-                columns = _taps(left, step_x, column, samples_x, width)
+                columns = _taps(left, step_x, column, samples_x, width, RATIO)
                 taken = _pool(pooled, source, rows, columns, row + column == 0, MAX)
                 pooled = tl.where((row < samples_y) & (column < samples_x), taken, pooled)
                 column += 1.0
             row += 1.0
     if not MAX:
-        pooled = tl.div_rn(pooled, tl.maximum(samples_y * samples_x, 1.0))
+        pooled = _over(pooled, tl.maximum(samples_y * samples_x, 1.0), RATIO * RATIO)
     tl.store(y + ((roi * channels + channel) * (BINS_Y * BINS_X) + place), pooled, mask=wanted)
 
 
@@ -181,16 +206,19 @@ def roi_align(
     fetched_indices = fetch(batch_indices)
     fetched_rois = None if sampling_ratio else fetch(rois)
     cells = y.numel() // channels
-    x = for_sampling(x, taps=4 * cells * (sampling_ratio or 2) ** 2)
     cell_block, channel_block = tile(cells, channels, TILE)
+    taps, samplers = 4 * cells * (sampling_ratio or 2) ** 2, cdiv(cells, cell_block)
+    source = for_sampling(x, taps, channel_block, COPIED_PIXELS, samplers, LAG, by_image=False)
     with launching(x):
-        _roi_align[(cdiv(cells, cell_block) * cdiv(channels, channel_block),)](
+        _roi_align[(source.programs,)](
             x,
+            source.maps,
             rois.contiguous(),
             batch_indices.contiguous(),
             y,
             tuple(x.shape),
-            x.stride(),
+            source.strides,
+            source.plan,
             cells,
             float(spatial_scale),
             BINS_Y=output_height,
@@ -198,9 +226,10 @@ def roi_align(
             RATIO=sampling_ratio,
             HALF_PIXEL=coordinate_transformation_mode == "half_pixel",
             MAX=mode == "max",
-            INDEX=index_type(span(x), y.numel(), rois.numel()),
+            INDEX=index_type(source.extent, y.numel(), rois.numel()),
             CELLS=cell_block,
             CHANNELS=channel_block,
+            COPIED=COPIED_PIXELS,
             num_warps=WARPS,
             **EXACT,
         )

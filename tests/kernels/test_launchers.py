@@ -8,7 +8,7 @@ import torch
 
 from graphs import normal
 from on_ort import uniform
-from onnxval_ops.channels_last import channels_last
+from onnxval_ops import channels_last
 from onnxval_ops.grid_sample import grid_sample
 from onnxval_ops.instance_norm import instance_norm
 from onnxval_ops.nms import non_max_suppression
@@ -116,8 +116,14 @@ def test_unknown_mode_is_rejected(call):
         launcher(*inputs, mode="area")
 
 
-def test_channels_last_keeps_the_values(device):
-    x = torch.from_numpy(normal(2, 70, 9, 11)).to(device)
-    y = channels_last(x)
-    assert y.stride(1) == 1
-    assert torch.equal(y, x)
+@pytest.mark.parametrize("name", ["roi_align", "grid_sample"])
+def test_sampling_a_channels_last_copy_gives_the_same_bits(name, device, monkeypatch):
+    """With several slices, images and tiles, each ending in a partial one. Only a GPU makes the copy by itself."""
+    others = [np.sort(uniform(0, 9, 7, 4)), np.arange(7) % 2] if name == "roi_align" else [uniform(-1, 1, 2, 5, 7, 2)]
+    launcher, inputs = CALLS[name][0], [torch.tensor(a, device=device) for a in (normal(2, 70, 9, 8), *others)]
+    monkeypatch.setattr(channels_last, "FEWEST_CHANNELS", 71)
+    expected = launcher(*inputs)
+    monkeypatch.setattr(channels_last, "FEWEST_CHANNELS", 8)
+    if device == "cpu":
+        monkeypatch.setattr(f"onnxval_ops.{name}.tile", lambda *_: (32, 64))
+    assert torch.equal(launcher(*inputs), expected)

@@ -4,7 +4,7 @@ import torch
 
 from graphs import normal
 from on_ort import assert_same_bits, floats, launch, on_ort, uniform, with_specials
-from onnxval_ops.resize import resize
+from onnxval_ops.resize import STRIPS, _plan, resize
 from onnxval_ops.resize_geometry import COORDINATE_MODES
 from onnxval_ops.resize_taps import NEAREST_MODES
 
@@ -32,6 +32,17 @@ def test_every_bit_equals_ort(device, mode, coordinates):
         agree(x, device, scales=scales, **arguments)
     for sizes in [2, 3, 25, 9], [2, 3, 1, 1]:
         agree(x, device, sizes=sizes, **arguments)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_strips(device, mode, monkeypatch, request):
+    """Over several strips, and backwards. Only a GPU takes this kernel by itself."""
+    monkeypatch.setitem(STRIPS, mode, ((3, 64), 1))
+    _plan.cache_clear()
+    request.addfinalizer(_plan.cache_clear)
+    x = with_specials(normal(1, 2, 5, 9))
+    agree(x, device, sizes=[1, 2, 11, 13], mode=mode, exclude_outside=int(mode == "cubic"))
+    agree(x, device, [0, 0, 1.2, 0, 1, 1, 0.1, 0.8], sizes=[1, 2, 6, 4], mode=mode, coordinate_transformation_mode=CROP)
 
 
 @pytest.mark.parametrize("rounding", NEAREST_MODES)
