@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 
 from onnxval.errors import InputError, ProviderError
+from onnxval.interpreter.cuda_graphs import CudaGraphs, Stretch, Tensors, in_stretches
 from onnxval.interpreter.fusions import Fusion, in_running_order
 from onnxval.interpreter.kernel_calls import KernelCall
 from onnxval.interpreter.replay import replay
@@ -22,8 +23,9 @@ from onnxval.ops.core.element_types import require
 from onnxval.ops.core.evaluation import run_semantics
 
 Scope: TypeAlias = MutableMapping[ir.Value, Any]
+Unit: TypeAlias = ir.Node | Fusion | Stretch
 # What runs next, and the tensors that nothing needs after it.
-Plan: TypeAlias = list[tuple[ir.Node | Fusion, list[ir.Value]]]
+Plan: TypeAlias = list[tuple[Unit, list[ir.Value]]]
 FALLBACK = "cpu"
 USER = "user"
 
@@ -56,14 +58,27 @@ class Interpreter:
         self.misconduct: dict[str, str] = {}
         # Gets each node's name and each of its outputs, and returns what later nodes read.
         self.disturb: Callable[[str, Any], Any] | None = None
+        # Says whether a node, as it last ran, only launched kernels. `results` replays those, and skips their hooks.
+        self.only_launches: Callable[[ir.Node], bool] | None = None
+        self.cuda_graphs = CudaGraphs()
         self._weights: dict[ir.Value, Any] = {}
         self._bodies: dict[ir.Node, ir.Graph] = {}
         self._records: dict[tuple[str, str, int | None], list[tuple[str, Op]]] = {}
-        self._plans: dict[ir.Graph, Plan] = {}
+        self._plans: dict[ir.Graph | Stretch, Plan] = {}
+        self._replaying_plan: Plan | None = None
 
     def steps(self, inputs: Mapping[str, Value]) -> Iterator[tuple[ir.Node, list[Any]]]:
         """Each top-level node with its outputs, which may be views of other tensors: never write to them."""
-        return self._walk(self.model.graph, self._feed(inputs), "")
+        return self._walk(self._plan_of(self.model.graph), self._feed(inputs), "")
+
+    def results(self, inputs: Mapping[str, Value]) -> dict[str, Any]:
+        """The graph's outputs that nodes make, with the same bits as from `steps`."""
+        graph, scope = self.model.graph, self._feed(inputs)
+        for _ in self._walk(self._replaying_plan or self._plan_of(graph), scope, ""):
+            pass
+        if self.only_launches is not None and self._replaying_plan is None:
+            self._replaying_plan = _plan(in_stretches(graph, self.only_launches), graph.outputs)
+        return {value.name or "": scope[value] for value in graph.outputs if value.producer() is not None}
 
     def run(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         graph = self.model.graph
@@ -91,15 +106,22 @@ class Interpreter:
         return self._weights[value]
 
     def _finish(self, graph: ir.Graph, scope: Scope, prefix: str) -> list[Any]:
-        for _ in self._walk(graph, scope, prefix):
+        for _ in self._walk(self._plan_of(graph), scope, prefix):
             pass
         return [self._value(value, scope) for value in graph.outputs]
 
-    def _walk(self, graph: ir.Graph, scope: Scope, prefix: str) -> Iterator[tuple[ir.Node, list[Any]]]:
-        if graph not in self._plans:
-            self._plans[graph] = _plan(graph, self.fusions)
-        for unit, dying in self._plans[graph]:
-            ran = self._run_fusion(unit, scope) if isinstance(unit, Fusion) else [self._run_node(unit, scope, prefix)]
+    def _plan_of(self, part: ir.Graph | Stretch) -> Plan:
+        if part not in self._plans:
+            units = part.nodes if isinstance(part, Stretch) else in_running_order(part, self.fusions)
+            self._plans[part] = _plan(units, part.outputs)
+        return self._plans[part]
+
+    def _walk(self, plan: Plan, scope: Scope, prefix: str) -> Iterator[tuple[ir.Node, list[Any]]]:
+        for unit, dying in plan:
+            if isinstance(unit, ir.Node):
+                ran = [self._run_node(unit, scope, prefix)]
+            else:
+                ran = self._run_fusion(unit, scope) if isinstance(unit, Fusion) else self._run_stretch(unit, scope)
             for value in dying:
                 del scope[value]
             yield from ran
@@ -120,6 +142,19 @@ class Interpreter:
         self.layer_calls[label, node.op_type] += 1
         scope.update(zip(node.outputs, results, strict=True))
         return node, results
+
+    def _run_stretch(self, stretch: Stretch, scope: Scope) -> list[tuple[ir.Node, list[Any]]]:
+        def compute(inputs: Tensors) -> Tensors:
+            inner = dict(inputs)
+            for _ in self._walk(self._plan_of(stretch), inner, ""):
+                pass
+            return {value: inner[value] for value in stretch.outputs}
+
+        assert self.only_launches is not None
+        # Weights are not in the scope, and stay where they are.
+        inputs = {value: scope[value] for value in stretch.reads if value in scope}
+        scope.update(self.cuda_graphs.run(stretch, inputs, compute, self.only_launches))
+        return []
 
     def _run_fusion(self, fusion: Fusion, scope: Scope) -> list[tuple[ir.Node, list[Any]]]:
         try:
@@ -222,14 +257,14 @@ def _failure(subject: str, name: str, error: Exception) -> ProviderError:
     return ProviderError(f"{subject} failed: {cause}", kind, name)
 
 
-def _plan(graph: ir.Graph, fusions: Sequence[Fusion]) -> Plan:
-    plan: Plan = [(unit, []) for unit in in_running_order(graph, fusions)]
+def _plan(units: Iterable[Unit], kept: Iterable[ir.Value]) -> Plan:
+    plan: Plan = [(unit, []) for unit in units]
     last: dict[ir.Value, list[ir.Value]] = {}
     for unit, dying in plan:
-        read = unit.reads if isinstance(unit, Fusion) else reads(unit)
+        read = reads(unit) if isinstance(unit, ir.Node) else unit.reads
         last.update({value: dying for value in read if value in last})
         last.update(dict.fromkeys(unit.outputs, dying))
-    for value in graph.outputs:
+    for value in kept:
         last.pop(value, None)
     for value, dying in last.items():
         dying.append(value)

@@ -226,11 +226,14 @@ def _clip_in_triton(x: Tensor, min: Tensor | float | None = None, max: Tensor | 
     from onnxval_ops.elementwise import clip
 
     limit = torch.finfo(x.dtype).max
-    low, high = (
-        torch.as_tensor(default if bound is None else bound, dtype=x.dtype, device=x.device).reshape(())
-        for bound, default in ((min, -limit), (max, limit))
-    )
-    return clip(x, low, high)
+
+    def on_device(bound: Tensor | float) -> Tensor:
+        # Filled there, since a CUDA graph cannot hold a copy from the host.
+        return (
+            bound.reshape(()) if isinstance(bound, Tensor) else x.new_full((), bound, dtype=torch.float32).to(x.dtype)
+        )
+
+    return clip(x, on_device(-limit if min is None else min), on_device(limit if max is None else max))
 
 
 def _unary(op_type: str, allowance: Rule) -> Op:

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
+import onnx_ir as ir
 import torch
 
 from onnxval.interpreter.fusions import find_fusions
 from onnxval.interpreter.run import FALLBACK, Interpreter
 from onnxval.load.model import Model, Value, output_names
 from onnxval.numerics.convert import stored_array, to_numpy
-from onnxval.ops import OPERATORS, triton_operators
+from onnxval.ops import OPERATORS, op_of, triton_operators
 from onnxval.runtimes.session import USER_KERNEL, Arrays, Session, Tap
 from onnxval.runtimes.triton.runtime import USER_OPTION, TritonRuntime
 
 _triton_operators = functools.cache(triton_operators)
+
+
+def _only_launches(ran_on: Mapping[str, str], node: ir.Node) -> bool:
+    """The dense kernels never wait for the device, unless they are given an input that they read on the host."""
+    kernel = op_of(node).triton
+    if kernel is None or kernel.always or ran_on.get(node.name or "") != "triton":
+        return False
+    return all(value is None for index, value in enumerate(node.inputs) if index in kernel.host)
 
 
 class TritonSession(Session):
@@ -33,13 +42,15 @@ class TritonSession(Session):
         self._fusions, self._unmatched = find_fusions(model, fused, strict=self._use == "all")
         # With any of its nodes moved to the CPU, a region runs node by node.
         interpreter.fusions = [fusion for fusion in self._fusions if interpreter.on_cpu.isdisjoint(fusion.names)]
+        if runtime.is_compiled and self._user is None:
+            interpreter.only_launches = functools.partial(_only_launches, interpreter.ran_on)
 
     def run(self, inputs: Arrays) -> dict[str, Value]:
-        wanted = dict.fromkeys(value.name or "" for value in self._graph.outputs)
-        found = {name: to_numpy(value) for name, value in self._tensors(inputs, wanted)}
+        self._name_nodes(singly=False)
+        found = {name: to_numpy(value) for name, value in self._interpreter.results(inputs).items()}
         stored = {v.name or "": stored_array(v.const_value) for v in self._graph.outputs if v.const_value is not None}
         known = {**stored, **inputs, **found}
-        return {name: known[name] for name in wanted}
+        return {value.name or "": known[value.name or ""] for value in self._graph.outputs}
 
     def tap(self, inputs: Arrays, budget: int) -> Tap:
         fusions = [fusion for fusion in self._interpreter.fusions if not fusion.prefix]
@@ -50,11 +61,12 @@ class TritonSession(Session):
     def tap_on(self, device: str, inputs: Arrays, budget: int) -> Tap:
         return self.tap(inputs, budget)
 
-    def _tensors(
-        self, inputs: Arrays, wanted: Collection[str], singly: bool = False
-    ) -> Iterator[tuple[str, torch.Tensor]]:
+    def _name_nodes(self, singly: bool) -> None:
         # Naming a node costs as much as running a small one. A run that crashes is made again, one node at a time.
         self._interpreter.on_node = self._on_node if singly or self._user is not None else None
+
+    def _tensors(self, inputs: Arrays, wanted: Collection[str], singly: bool) -> Iterator[tuple[str, torch.Tensor]]:
+        self._name_nodes(singly)
         for node, results in self._interpreter.steps(inputs):
             yield from ((name, each) for name, each in zip(output_names(node), results, strict=True) if name in wanted)
 
