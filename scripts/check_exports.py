@@ -62,7 +62,8 @@ def plant(module, path, pixels, plants, seed):
     model = load_model(path)
     bound, inputs = Export(UserModule(module), model, ()), {model.inputs[0].name: pixels}
     outcomes = Counter()
-    for at, name in enumerate(random.Random(seed).sample(plantable(module, inputs, bound), plants)):
+    names = plantable(module, inputs, bound)
+    for at, name in enumerate(random.Random(seed).sample(names, min(plants, len(names)))):
         part = module.get_submodule(name)
         in_weights = isinstance(getattr(part, "weight", None), torch.Tensor) and at % 4 > 0
         with planted(part, in_weights):

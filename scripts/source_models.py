@@ -53,7 +53,14 @@ def faster_rcnn():
     return module.eval()
 
 
-MODULES = {each.__name__: each for each in (resnet50, vit, detr, faster_rcnn)}
+def tiny():
+    """Untrained, and small enough for PyTorch's verification to finish."""
+    torch.manual_seed(0)
+    blocks = (each for width in (3, 8) for each in (nn.Conv2d(width, 8, 3), nn.BatchNorm2d(8), nn.ReLU()))
+    return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)).eval()
+
+
+MODULES = {each.__name__: each for each in (tiny, resnet50, vit, detr, faster_rcnn)}
 OUTPUTS = {"vit": ["last_hidden_state", "pooler_output"], "detr": ["logits", "pred_boxes"]}
 
 
@@ -61,7 +68,7 @@ def photo(name):
     if name == "faster_rcnn":
         pixels = coffee(320)["pixel_values"][0]
         return (pixels - pixels.min()) / np.ptp(pixels)
-    return coffee({"resnet50": 224, "vit": 112, "detr": 256}[name])["pixel_values"]
+    return coffee({"tiny": 32, "resnet50": 224, "vit": 112, "detr": 256}[name])["pixel_values"]
 
 
 class Picked(nn.Module):

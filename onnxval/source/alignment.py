@@ -22,7 +22,7 @@ from onnxval.report import Difference
 from onnxval.runtimes import Arrays
 from onnxval.source.capture import Capture, Point, behind
 from onnxval.source.lookup import Lookup, difference, is_comparable
-from onnxval.source.rounding import ROUNDING_RANGE, Disturbance, is_rounding
+from onnxval.source.rounding import ROUNDING_RANGE, Disturbance, is_rounding, tolerances_in
 
 Scope: TypeAlias = dict[ir.Value, Any]
 
@@ -36,14 +36,21 @@ class Site:
 
 
 class Alignment:
-    """`anchors` has the points that each tensor stands for, the nearest first. `values` lacks what failed."""
+    """`anchors` has the points that each tensor stands for, the nearest first. `values` lacks what failed.
 
-    def __init__(self, interpreter: Interpreter, captured: Capture, inputs: Arrays, tolerance: float):
-        self.interpreter, self.captured, self.tolerance = interpreter, captured, tolerance
+    `tolerance` is the widest that any tensor gets, and none gets less than `floor`.
+    """
+
+    def __init__(self, interpreter: Interpreter, captured: Capture, inputs: Arrays, floor: float):
+        self.interpreter, self.captured, self._floor = interpreter, captured, floor
         self.graph, self.lookup = interpreter.model.graph, Lookup(captured.points)
         self.reads = {node: reads(node) for node in self.graph}
         index = index_of(interpreter.model).nodes
         self.varying = {n for n in self.graph if index[n.name or ""].uncounted not in (CONSTANT, SHAPE_ARITHMETIC)}
+        self._tolerances = tolerances_in(self.graph)
+        self.tolerance = max([floor, *self._tolerances.values(), *(point.tolerance for point in captured.points)])
+        # The points that a tensor missed by less than a later, narrower type would show, and their tolerances.
+        self._missed: dict[Point, float] = {}
         self.values: Scope = {}
         self.anchors: dict[ir.Value, list[Point]] = {}
         self.gaps: dict[ir.Value, Difference] = {}
@@ -60,7 +67,7 @@ class Alignment:
         device = self.interpreter.device
         for value in (value for value in self.graph.inputs if value.name in inputs):
             self.values[value] = to_torch(inputs[value.name or ""], device)
-            self.anchors[value] = [point for point, _ in self.equal_points(self.values[value])]
+            self.anchors[value] = [point for point, _ in self._equal_points(value, self.values[value])]
         # A module whose output does not depend on the inputs may have been folded into a weight.
         for value in self.graph.initializers.values():
             stored = value.const_value
@@ -83,7 +90,7 @@ class Alignment:
 
     def _settle(self, value: ir.Value, tensor: Any) -> bool:
         """Returns whether later nodes now read something else."""
-        equal = self.equal_points(tensor)
+        equal = self._equal_points(value, tensor)
         if value in self.anchors and all(point in self.paired for point, _ in equal):
             return False
         self.values.pop(value, None)
@@ -95,9 +102,19 @@ class Alignment:
             self.values[value] = equal[0][0].value.to(tensor.dtype)
         return True
 
-    def equal_points(self, tensor: Any) -> list[tuple[Point, Difference]]:
+    def tolerance_at(self, value: ir.Value, point: Point) -> float:
+        return self._missed.get(point) or max(self._floor, self._tolerances.get(value, self.tolerance), point.tolerance)
+
+    def _equal_points(self, value: ir.Value, tensor: Any) -> list[tuple[Point, Difference]]:
+        """The tightest tolerance among the near points decides, so that a cast cannot hide a difference before it."""
         gaps = ((point, difference(point.value, tensor)) for point in self.lookup.near(tensor, self.tolerance))
-        return sorted((each for each in gaps if each[1].size <= self.tolerance), key=lambda each: each[1].size)
+        near = sorted((each for each in gaps if each[1].size <= self.tolerance), key=lambda each: each[1].size)
+        equal = [(point, gap) for point, gap in near if gap.size <= self.tolerance_at(value, point)]
+        tightest = min((self.tolerance_at(value, point) for point, _ in equal), default=self.tolerance)
+        tighter = {point: self.tolerance_at(value, point) for point, _ in near if point not in self.paired}
+        missed = {point: each for point, each in tighter.items() if each < tightest and point not in self._missed}
+        self._missed |= missed
+        return [] if missed else equal
 
     def _equal_but_for_rounding(self, value: ir.Value, tensor: Any) -> list[tuple[Point, Difference]]:
         """Where nodes cancel or amplify, honest rounding exceeds the tolerance."""
@@ -105,7 +122,7 @@ class Alignment:
         if (point := next(near, None)) is None:
             return []
         gap = difference(point.value, tensor)
-        is_equal = gap.size <= ROUNDING_RANGE * self.tolerance and self.may_be_rounding(value, point)
+        is_equal = gap.size <= ROUNDING_RANGE * self.tolerance_at(value, point) and self.may_be_rounding(value, point)
         return [(point, gap)] if is_equal else []
 
     def may_be_rounding(self, value: ir.Value, point: Point) -> bool:
@@ -114,14 +131,17 @@ class Alignment:
         def disturbed(disturbance: Disturbance) -> Any:
             return self.recompute(region, disturb=disturbance).get(value)
 
-        return bool(region) and is_rounding(point.value, self.values[value], region, disturbed)
+        return bool(region) and is_rounding(
+            point.value, self.values[value], region, disturbed, self.tolerance_at(value, point)
+        )
 
     def force(self, site: Site, point: Point) -> None:
         """Go on from the module's tensor, although the graph's is another."""
-        self.paired.add(point)
+        points = [point, *filter(None, [point.original])]
+        self.paired.update(points)
         tensor = self.cast_for(site, point)
         if site.readers is None:
-            self.values[site.value], self.anchors[site.value] = tensor, [point]
+            self.values[site.value], self.anchors[site.value] = tensor, points
             self.forced.add(site.value)
             self.failures.pop(site.value.producer(), None)  # type: ignore[arg-type]
             self._walk({site.value})

@@ -62,6 +62,13 @@ def conventions(module: nn.Module, names: list[str]) -> list[Convention]:
     return list(found.values())
 
 
+def exchanged_inputs(module: nn.Module, convention: Convention) -> dict[str, str]:
+    """The inputs that bear the name of one parameter and go to another, for which an input is named too."""
+    parameters = [each.name for each in _parameters(module) if each.kind in _BY_POSITION]
+    given = {name: to for to, name in zip(parameters, convention.positional, strict=False) if isinstance(name, str)}
+    return {name: to for name, to in given.items() if name != to and name in parameters and to in given}
+
+
 def _parameters(module: nn.Module) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(module.forward).parameters.values())

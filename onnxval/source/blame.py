@@ -10,11 +10,13 @@ import onnx_ir as ir
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from onnxval.ops import is_random
+from onnxval.load.lineage import upstream
+from onnxval.ops import is_random, op_of
 from onnxval.report import WrongModule
 from onnxval.source.alignment import Alignment
 from onnxval.source.breaks import Break
 from onnxval.source.capture import Call, is_library
+from onnxval.source.exported import takes_several_sizes
 from onnxval.source.lookup import difference, is_comparable
 from onnxval.source.scopes import Scopes
 from onnxval.source.user_module import UserModule
@@ -35,13 +37,20 @@ class Blame:
             self._other_order(found)
             or self._other_branch(found)
             or self._random_in_file(found, owners)
+            or self._random_in_module(owners)
             or self._other_weights(found, owners)
             or self._with_hints(self._place(found, owners), found)
         )
-        others = [each.name for each in owners if each.name != call.name and call not in each.lineage()]
+        others = [each.name for each in owners if each.name != call.name and not _are_nested(call, each)]
         nodes = [node.name or "" for node in found.nodes]
         kind, line = type(call.module).__name__, _line_of(call)
         return WrongModule(call.name, kind, line, nodes, self._describe(found), others, mistake, advice)
+
+    def of_input_names(self, exchanged: dict[str, str], readers: list[ir.Node]) -> WrongModule:
+        top, nodes = self._calls[""], [node.name or "" for node in readers]
+        text = ", and ".join(f"the file's {name} is the module's {parameter}" for name, parameter in exchanged.items())
+        advice = "the inputs have each other's names: give input_names in the order of forward's parameters"
+        return WrongModule("", type(top.module).__name__, _line_of(top), nodes, text, [], "order", advice)
 
     def call_of(self, found: Break) -> Call:
         return self._place(found, list(dict.fromkeys(point.owner for point in found.chain)))
@@ -117,6 +126,14 @@ class Blame:
             return self._place(found, owners), "training", text
         return None
 
+    def _random_in_module(self, owners: list[Call]) -> tuple[Call, str, str] | None:
+        if any(map(is_random, self._alignment.graph.all_nodes())):
+            return None
+        if call := next((each for each in owners if each.is_random and not each.module.training), None):
+            text = "it draws random numbers in eval mode, and the file does not: F.dropout needs training=self.training"
+            return call, "training", text
+        return None
+
     def _other_weights(self, found: Break, owners: list[Call]) -> tuple[Call, str, str] | None:
         modules: list[tuple[str, nn.Module]] = []
         for owner in owners:
@@ -135,11 +152,18 @@ class Blame:
         if call.host_read:
             where = _short(call.host_read)
             return call, "frozen", f"likely frozen by tracing: {where} turns a tensor into a Python value or a branch"
-        if not is_comparable(found.actual) or found.actual.shape != found.point.value.shape:
+        has_other_shape = not is_comparable(found.actual) or found.actual.shape != found.point.value.shape
+        if has_other_shape and self._sizes_may_vary(found):
             return call, "frozen", "likely a shape frozen by tracing: look for a size that became a Python number"
         if not found.chain and found.nodes and all(self._scopes.of(node) is None for node in found.nodes):
             return call, None, "the file has these nodes too many; they may also belong to the code that comes next"
         return call, None, None
+
+    def _sizes_may_vary(self, found: Break) -> bool:
+        """Whether these nodes may get other sizes than when they were traced."""
+        model = self._alignment.interpreter.model
+        before = upstream(found.nodes) - set(found.nodes)
+        return takes_several_sizes(model) or any(op_of(node).decision for node in before)
 
     def _weights(self, found: Break) -> StoredWeights:
         alignment = self._alignment
@@ -147,12 +171,16 @@ class Blame:
             found.site.value
         ]
         constants = {value.name or "": alignment.tensor(value) for value in read if not alignment.varies(value)}
-        return StoredWeights(constants, alignment.tolerance)
+        return StoredWeights(constants, alignment.tolerance, alignment.captured.transformed)
 
 
 def _around(calls: list[Call]) -> Call:
     """The innermost call that holds them all."""
     return next(outer for outer in calls[0].lineage() if all(outer in each.lineage() for each in calls))
+
+
+def _are_nested(first: Call, second: Call) -> bool:
+    return first in second.lineage() or second in first.lineage()
 
 
 def _line_of(call: Call) -> str | None:

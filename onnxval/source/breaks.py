@@ -6,6 +6,7 @@ the module's own makes later ones match again. The alignment goes on from there,
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch import nn
 
 from onnxval.errors import ProviderError
 from onnxval.ops import Trait, op_of
@@ -28,7 +30,7 @@ from onnxval.source.weights import is_normalisation
 _MOST_POINTS, _MOST_POINTS_AFTER_HINT = 40, 4
 _MOST_SITES, _MOST_SITES_OF_OTHER_SHAPE = 3, 16
 _MOST_PRODUCTS = 8
-_MOST_NARROWINGS = 80
+_MOST_NARROWINGS, _MOST_TRANSPOSITIONS, _MOST_AXES = 80, 40, 5
 _MOST_STEPS = 500
 _HINT, _PROOF = 1, 2
 
@@ -56,8 +58,21 @@ class BreakSearch:
         self._settled: set[str] = set()
         self._behind: dict[ir.Value, frozenset[ir.Value]] = {}
         # A convolution that was folded with its normalisation has no tensor of its own.
-        normalised = (point for point in alignment.captured.points if is_normalisation(point.owner.module))
+        normalised = (point for point in alignment.captured.points if self._is_folded(point.owner.module))
         self._folded = {source for point in normalised for source in point.sources}
+
+    def _is_folded(self, module: nn.Module) -> bool:
+        """The file may have other weights, so a node of its own shows by its name, or by its variances."""
+        if not is_normalisation(module):
+            return False
+        alignment = self._alignment
+        names = {call.name for call in alignment.captured.calls if call.module is module}
+        own = (node for node in alignment.graph if node.op_type == "BatchNormalization")
+        variances = ((node, alignment.tensor(node.inputs[-1])) for node in own)  # type: ignore[arg-type]
+        return not any(
+            self._scopes.of(node) in names or (is_comparable(each) and torch.equal(each, module.running_var.to(each)))  # type: ignore[arg-type]
+            for node, each in variances
+        )
 
     def __iter__(self) -> Iterator[Break]:
         """Each break is mended only once the caller has looked at it."""
@@ -85,9 +100,9 @@ class BreakSearch:
 
     def _equals(self, point: Point, tensor: Any, slack: float = 1) -> bool:
         tolerance = slack * self._alignment.tolerance
-        if point not in self._alignment.lookup.near(tensor, tolerance):
+        if point.original is None and point not in self._alignment.lookup.near(tensor, tolerance):
             return False
-        return difference(point.value, tensor).size <= tolerance
+        return is_comparable(tensor) and difference(point.value, tensor).size <= tolerance
 
     def _break_at(self, site: Site, point: Point, output: str | None = None) -> Break:
         alignment = self._alignment
@@ -186,7 +201,9 @@ class BreakSearch:
         """Whether the exporter's names say that it leaves the module which returned one of these points."""
         scope = self._scopes.of(value.producer())
         is_last = all(self._scopes.of(reader) != scope for reader in value.consumers())
-        return is_last and any(point.owner.name == scope and point in point.owner.results for point in points)
+        return is_last and any(
+            point.owner.name == scope and (point.original or point) in point.owner.results for point in points
+        )
 
     def _evidence(self, site: Site, point: Point, outputs: dict[str, Point]) -> int:
         """What later tensors say for the point at this site. Any Relu would match, so proof takes a product."""
@@ -211,8 +228,32 @@ class BreakSearch:
             if self._equals(found.point, results.get(found.site.value), 10):
                 return self._narrowed(self._break_at(site, point))
         inner = [value for node in found.nodes for value in node.outputs if value is not found.site.value]
-        likely = next(self._likely_pairs(found.chain[:-1], inner), None)
-        return found if likely is None else self._narrowed(self._break_at(*likely))
+        if likely := next(self._likely_pairs(found.chain[:-1], inner), None):
+            return self._narrowed(self._break_at(*likely))
+        return self._narrowed_in_other_layouts(found, inner)
+
+    def _narrowed_in_other_layouts(self, found: Break, inner: list[ir.Value]) -> Break:
+        """Between two modules that each transpose, as recurrent layers do, the file may lack the tensor itself."""
+        alignment = self._alignment
+        trials = (
+            (Site(value), each)
+            for point in reversed(found.chain[:-1])
+            for value in self._free(inner)
+            if point.varies and self._comes_from(value, alignment.unpaired_behind([point])[1])
+            for each in _transposed(point, self._shape_of(value))
+        )
+        alike = []
+        for site, point in itertools.islice(trials, _MOST_TRANSPOSITIONS):
+            if self._equals(point, alignment.tensor(site.value)):
+                alignment.force(site, point)
+                return self._narrowed(self._break_at(found.site, found.point, found.output))
+            results = dict(alignment.consequences(site, point, found.nodes))
+            if self._equals(found.point, results.get(found.site.value), 10):
+                return self._narrowed(self._break_at(site, point))
+            if self._rough_gap(point, site.value) < UNRELATED or self._is_named_for(site.value, [point]):
+                alike.append((site, point))
+        closest = min(alike, key=lambda each: self._rough_gap(each[1], each[0].value), default=None)
+        return found if closest is None else self._narrowed(self._break_at(*closest))
 
     def _inner_trials(self, found: Break) -> Iterator[tuple[Site, Point]]:
         """A point of the chain may belong anywhere. A paired one belongs further on if the graph has nodes too many."""
@@ -276,6 +317,15 @@ class BreakSearch:
                     return []
                 found += anchors[value]
         return found
+
+
+def _transposed(point: Point, shape: tuple[int, ...] | None) -> Iterator[Point]:
+    """The point with its axes in each other order that gives this shape."""
+    own = point.value.shape
+    if shape is not None and sorted(shape) == sorted(own) and len(own) <= _MOST_AXES:
+        for axes in itertools.islice(itertools.permutations(range(len(own))), 1, None):
+            if tuple(own[axis] for axis in axes) == shape:
+                yield dataclasses.replace(point, value=point.value.permute(axes).contiguous(), original=point)
 
 
 def _changes_all(before: torch.Tensor, after: torch.Tensor) -> bool:

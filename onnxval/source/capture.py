@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -16,8 +17,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from onnxval.source.rounding import float_types, tolerance_for
 from onnxval.source.structure import Place, tensors_in
 from onnxval.source.user_module import UserModule
+from onnxval.source.weights import holds_values
 
 _LIBRARIES = str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parent / "_")[:-1]
 # These hand a tensor's values to Python, where a trace cannot follow.
@@ -26,7 +29,10 @@ _HOST_READS = {"__bool__", "__int__", "__float__", "__index__", "__array__", "it
 
 @dataclass(eq=False)
 class Call:
-    """`caller` is the line that called it, and `host_read` the first at which it read a tensor into Python."""
+    """`caller` is the line that called it, and `host_read` the first at which it read a tensor into Python.
+
+    It `is_random` if its own code, and not only a submodule's, drew a number.
+    """
 
     name: str
     module: nn.Module
@@ -35,6 +41,7 @@ class Call:
     inputs: list[Point] = field(default_factory=list)
     results: list[Point] = field(default_factory=list)
     host_read: str | None = None
+    is_random: bool = False
 
     def lineage(self) -> list[Call]:
         """This call, and those around it from the inside out."""
@@ -45,7 +52,8 @@ class Call:
 class Point:
     """A tensor at a module's boundary. `owner` is the innermost call that made it, from the points `sources`.
 
-    It `varies` if it depends on the model's inputs.
+    It `varies` if it depends on the model's inputs. `tolerance` is that of the float types in use until then.
+    The same tensor with its axes in the file's order is a point too, with the module's own as its `original`.
     """
 
     index: int
@@ -54,22 +62,28 @@ class Point:
     sources: frozenset[Point]
     varies: bool
     is_input: bool = False
+    tolerance: float = 0.0
+    original: Point | None = None
 
 
 @dataclass(frozen=True)
 class Capture:
-    """Points are in the order of time, and `outputs` by the file's names. `is_random` if the run drew any number."""
+    """Points are in the order of time, and `outputs` by the file's names. `is_random` if the run drew any number.
+
+    `transformed` has the `id` of each weight from which the module computes another, which a file may hold instead.
+    """
 
     points: list[Point]
     calls: list[Call]
     outputs: dict[str, Point]
     is_random: bool
+    transformed: set[int]
 
 
 def capture(
     module: UserModule, positional: list[Any], keywords: dict[str, Any], outputs: Mapping[str, Place]
 ) -> Capture:
-    recorder, before = _Recorder(module), module.random_state()
+    recorder = _Recorder(module)
     with ExitStack() as hooks:
         for name, each in module.modules.items():
             if name and not isinstance(each, torch.jit.ScriptModule):
@@ -80,10 +94,12 @@ def capture(
         with recorder:
             result = module.root(*positional, **keywords)
     top = recorder.calls[0]
+    recorder.note_draws()
     results = {place: recorder.point(tensor, top) for place, tensor in tensors_in(result, numbers=True)}
     top.results = [results[place] for place in outputs.values()]
-    is_random = not torch.equal(before, module.random_state())
-    return Capture(recorder.points, recorder.calls, dict(zip(outputs, top.results, strict=True)), is_random)
+    is_random = any(call.is_random for call in recorder.calls)
+    named = dict(zip(outputs, top.results, strict=True))
+    return Capture(recorder.points, recorder.calls, named, is_random, recorder.transformed)
 
 
 def behind(points: Iterable[Point], stops: Callable[[Point], bool]) -> tuple[list[Point], set[Point]]:
@@ -104,7 +120,10 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.points: list[Point] = []
         self.calls: list[Call] = []
+        self.transformed: set[int] = set()
         self._open: list[Call] = []
+        self._module, self._random_state = module, module.random_state()
+        self._float_types: set[torch.dtype] = set()
         self._device, self._is_paused = module.judging_device, False
         self._seen, self._sources = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         # By the tensor that they are views of, what was written through views.
@@ -117,15 +136,23 @@ class _Recorder(TorchFunctionMode):
         parent = self._open[-1] if self._open else None
         call = Call(name, module, parent, _line_of(sys._getframe()) if parent else None)
         self._is_paused = True
+        self.note_draws()
         call.inputs = [self.point(each, parent or call, not parent) for _, each in tensors_in((positional, keywords))]
         self._is_paused = False
         self.calls.append(call)
         self._open.append(call)
 
     def leave(self, module: nn.Module, positional: Any, result: Any) -> None:
-        call, self._is_paused = self._open.pop(), True
+        self._is_paused = True
+        self.note_draws()
+        call = self._open.pop()
         call.results = [self.point(tensor, call) for _, tensor in tensors_in(result)]
         self._is_paused = False
+
+    def note_draws(self) -> None:
+        before, self._random_state = self._random_state, self._module.random_state()
+        if not torch.equal(before, self._random_state):
+            self._open[-1].is_random = True
 
     def point(self, tensor: torch.Tensor, owner: Call, is_input: bool = False) -> Point:
         known: Point | None = self._seen.get(tensor)
@@ -135,7 +162,9 @@ class _Recorder(TorchFunctionMode):
         sources = frozenset() if is_input else self._sources_of(tensor)
         value = tensor.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
         varies = is_input or any(each.varies for each in sources)
-        self._seen[tensor] = point = Point(len(self.points), value, owner, sources, varies, is_input)
+        self._float_types |= float_types([value])
+        tolerance = tolerance_for(self._float_types)
+        self._seen[tensor] = point = Point(len(self.points), value, owner, sources, varies, is_input, tolerance)
         self._sources[tensor] = frozenset([point])
         self._written.pop(tensor, None)
         self.points.append(point)
@@ -153,8 +182,11 @@ class _Recorder(TorchFunctionMode):
             return result
         read = list(_operands([*args, *(kwargs or {}).values()]))
         sources = frozenset[Point]().union(*map(self._sources_of, read))
-        if name in _HOST_READS and any(each.varies for each in sources):
-            self._open[-1].host_read = self._open[-1].host_read or _line_of(sys._getframe())
+        self._float_types |= float_types(made)
+        if not any(each.varies for each in sources):
+            self._note_transformed(read, made)
+        elif name in _HOST_READS and (line := _line_of(sys._getframe())) and not _is_assertion(line):
+            self._open[-1].host_read = self._open[-1].host_read or line
         for tensor in made:
             is_written = name.endswith("_") or "out" in (kwargs or {})
             if any(tensor is each for each in read) and not is_written and name != "__setitem__":
@@ -163,6 +195,19 @@ class _Recorder(TorchFunctionMode):
             if tensor._base is not None and any(tensor is each for each in read):
                 self._written[tensor._base] = sources
         return result
+
+    def _note_transformed(self, read: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+        """A view or a choice of rows is still the weight."""
+        bases = (each if each._base is None else each._base for each in read)
+        for weight in (each for each in bases if isinstance(each, nn.Parameter) and id(each) not in self.transformed):
+            if not all(each._base is weight or holds_values([weight], each) for each in made):
+                self.transformed.add(id(weight))
+
+
+def _is_assertion(line: str) -> bool:
+    """A check that passed chose no branch."""
+    file, _, number = line.rpartition(":")
+    return linecache.getline(file, int(number)).lstrip().startswith("assert ")
 
 
 def _operands(values: Iterable[Any]) -> Iterator[torch.Tensor]:

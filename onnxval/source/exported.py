@@ -136,6 +136,10 @@ def describe_shapes(inputs: Arrays) -> str:
     return ", ".join(f"{name} {list(getattr(value, 'shape', ()))}" for name, value in inputs.items())
 
 
+def takes_several_sizes(model: Model) -> bool:
+    return any(not isinstance(size, int) for spec in model.inputs for size in spec.shape or [None])
+
+
 def _gap(expected: Mapping[str, Any], actual: Arrays) -> float:
     return max(measure(name, each, actual[name]).size if name in actual else 1.0 for name, each in expected.items())
 

@@ -14,12 +14,12 @@ from onnxval.comparison.wording import count, of_module
 from onnxval.interpreter.run import FALLBACK, Interpreter
 from onnxval.load.lineage import upstream
 from onnxval.load.model import subgraphs
-from onnxval.numerics.convert import TORCH_TYPES
-from onnxval.numerics.difference import heat_map, is_float
+from onnxval.numerics.difference import heat_map
 from onnxval.ops import Trait, is_random, op_of
 from onnxval.report import Difference, OwnError, WrongModule
 from onnxval.runtimes import Arrays
 from onnxval.source.alignment import Alignment
+from onnxval.source.binding import exchanged_inputs
 from onnxval.source.blame import Blame
 from onnxval.source.breaks import Break, BreakSearch
 from onnxval.source.exported import Export
@@ -38,18 +38,24 @@ class Judgement:
     def __init__(self, export: Export, inputs: Arrays, tf32: bool = False, in_eval_mode: bool = False):
         self._export, self._graph = export, export.model.graph
         captured = export.capture(inputs, in_eval_mode)
-        types = {point.value.dtype for point in captured.points if is_float(point.value)} | _float_types(self._graph)
         # TF32 has the precision of float16.
-        tolerance = tolerance_for(types | ({torch.float16} if tf32 else set()))
-        self.alignment = Alignment(export.interpreter, captured, inputs, tolerance)
+        self.alignment = Alignment(export.interpreter, captured, inputs, tolerance_for([torch.float16] * tf32))
         scopes = Scopes(self._graph, export.module.modules)
         self._blame = Blame(export.module, self.alignment, scopes)
         self.findings: list[Wrong | Unknown] = []
+        self._check_input_names(exchanged_inputs(export.module.root, export.binding(inputs).convention))
         self._search(BreakSearch(self.alignment, scopes))
 
     @property
     def wrong(self) -> list[Wrong]:
         return [each for each in self.findings if isinstance(each, Wrong)]
+
+    def _check_input_names(self, exchanged: dict[str, str]) -> None:
+        """Whoever feeds such a file by its names gets other results than from the module."""
+        readers = [node for value in self._graph.inputs if value.name in exchanged for node in value.consumers()]
+        if readers := [node for node in self._graph if node in readers]:
+            module = self._blame.of_input_names(exchanged, readers)
+            self.findings.append(Wrong(region_of(readers), module.description, None, "export", True, module=module))
 
     def _search(self, search: BreakSearch) -> None:
         if any(op_of(node).has(Trait.QUANTIZED) for node in self._graph.all_nodes()):
@@ -70,7 +76,7 @@ class Judgement:
         if alignment.captured.is_random and any(map(is_random, inner)):
             self._leave(found.nodes, f"{whose} is random")
         elif found.nodes and value in alignment.values and self._may_be_rounding(found, inner):
-            if difference(found.point.value, found.actual).size > ROUNDING_RANGE * alignment.tolerance:
+            if difference(found.point.value, found.actual).size > ROUNDING_RANGE * self._tolerance(found):
                 self._leave(found.nodes, f"{whose} gives another result, but a tie or a close call in it may do that")
         elif stand_ins := self._without_definition(found.nodes):
             reason = f"{whose} gives another result, which may be the export's fault or that of ORT's {stand_ins[0]}"
@@ -79,6 +85,9 @@ class Judgement:
             self._leave(found.nodes, f"{whose} agrees with ONNX Runtime's CPU kernels, but not with onnxval's own")
         else:
             self._add(self._blame.of(found), found)
+
+    def _tolerance(self, found: Break) -> float:
+        return self.alignment.tolerance_at(found.site.value, found.point)
 
     def _may_be_rounding(self, found: Break, nodes: list[ir.Node]) -> bool:
         return not any(map(is_random, nodes)) and self.alignment.may_be_rounding(found.site.value, found.point)
@@ -93,7 +102,7 @@ class Judgement:
         """A second witness, for where ONNX permits several results. If ORT is wrong, its own audit says so."""
         witness = Interpreter(self._export.model, self._export.interpreter.device, layers=())
         value = self.alignment.recompute(found.nodes, interpreter=witness).get(found.site.value)
-        return is_comparable(value) and difference(found.point.value, value).size <= self.alignment.tolerance  # type: ignore[arg-type]
+        return is_comparable(value) and difference(found.point.value, value).size <= self._tolerance(found)  # type: ignore[arg-type]
 
     def _leave(self, nodes: Iterable[ir.Node], reason: str, failed: bool = False) -> None:
         self.findings += [Unknown(region_of([node]), reason, failed) for node in nodes]
@@ -146,9 +155,3 @@ class Judgement:
 
 def _inner_nodes(node: ir.Node) -> list[ir.Node]:
     return [each for body in subgraphs(node) for each in body.all_nodes()]
-
-
-def _float_types(graph: ir.Graph) -> set[torch.dtype]:
-    declared = {value.dtype for value in (*graph.inputs, *graph.initializers.values(), *graph.outputs)}
-    declared |= {ir.DataType(n.attributes.get_int("to") or 1) for n in graph if op_of(n).has(Trait.CASTS)}
-    return {TORCH_TYPES[each.numpy()] for each in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if each in declared}

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from onnxval.numerics.difference import is_float, measure
 from onnxval.numerics.slices import measure_by_slice
 from onnxval.report import Difference
-from onnxval.source.capture import Point
+
+if TYPE_CHECKING:
+    from onnxval.source.capture import Point
 
 _SAMPLED = 128
 # A sample of the elements may lie this many times further apart than the whole.

@@ -15,7 +15,7 @@ from onnxval.load.model import Model, Value
 from onnxval.numerics.convert import to_numpy, to_torch
 from onnxval.ops import Trait, op_of
 from onnxval.runtimes import Arrays, Session, Tap
-from onnxval.source.exported import Export, describe_shapes
+from onnxval.source.exported import Export, describe_shapes, takes_several_sizes
 from onnxval.source.judging import Judgement
 from onnxval.source.lookup import difference
 from onnxval.source.rounding import ROUNDING_RANGE
@@ -100,8 +100,7 @@ class ModuleSession(SelfAuditing):
         notes = list(export.binding(inputs).notes)
         if export.module.in_training and not any(each.module for each in judgement.wrong):
             notes.append("the module is in training mode: call .eval() on it, and before exporting it too")
-        is_dynamic = any(not isinstance(size, int) for spec in export.model.inputs for size in spec.shape or [None])
-        notes += [_ONE_SIZE] * (is_dynamic and len(export.sizes) == 1 and not judgement.wrong)
+        notes += [_ONE_SIZE] * (takes_several_sizes(export.model) and len(export.sizes) == 1 and not judgement.wrong)
         return notes
 
     def close(self) -> None:

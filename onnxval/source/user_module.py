@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import operator
 import os
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -19,6 +21,8 @@ from onnxval.load.user_code import describe_failure, load_function
 # Under torch.backends.
 CONVOLUTIONS, PRODUCTS = "cudnn.conv", "cuda.matmul"
 _FIRST_WITH_TF32 = 8
+_CONTAINERS = list, dict, set, OrderedDict, defaultdict
+_TABLES = frozenset(vars(nn.Module()))
 
 
 class UserModule:
@@ -106,10 +110,18 @@ def _switch(name: str) -> Any:
     return operator.attrgetter(name)(torch.backends)
 
 
+def _refill(container: Any, content: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(content)
+
+
 @contextmanager
 def _state_kept(module: nn.Module) -> Iterator[None]:
     """The run works on copies of the buffers, which BatchNorm would update in training mode."""
     attributes, buffers, was_training = dict(vars(module)), dict(module._buffers.items()), module.training
+    # A cache or a list of features is filled in place. PyTorch's own tables are left out, since the hooks are in them.
+    own = (each for name, each in attributes.items() if name not in _TABLES and type(each) in _CONTAINERS)
+    contents = [(each, copy.copy(each)) for each in own]
     for name, buffer in buffers.items():
         if buffer is not None and not nn.parameter.is_lazy(buffer):
             module._buffers[name] = buffer.clone()
@@ -122,5 +134,7 @@ def _state_kept(module: nn.Module) -> Iterator[None]:
             module._buffers[name] = buffer
         for name in vars(module).keys() - attributes.keys():
             del vars(module)[name]
+        for container, content in contents:
+            _refill(container, content)
         vars(module).update(attributes)
         module.training = was_training

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from torch import nn
 from onnxval.numerics.difference import is_float, measure
 
 Weights = Mapping[str, torch.Tensor]
+_PROBED = 16
 
 
 def is_normalisation(module: nn.Module) -> bool:
@@ -17,15 +18,29 @@ def is_normalisation(module: nn.Module) -> bool:
     return "running_var" in dict(_own_weights(module))
 
 
-class StoredWeights:
-    """The constants that some nodes read, by their names in the file."""
+def holds_values(holders: Iterable[torch.Tensor], tensor: torch.Tensor) -> bool:
+    """Whether some of its values, evenly spaced, all occur in the holders: in any order, and however it was split."""
+    wanted = tensor.detach().reshape(-1)[:: max(tensor.numel() // _PROBED, 1)]
+    found = torch.zeros(len(wanted), dtype=torch.bool, device=wanted.device)
+    for holder in filter(is_float, holders):
+        found |= torch.isin(wanted.to(holder).double(), holder.detach().double()).to(found.device)
+    return bool(found.all())
 
-    def __init__(self, constants: Weights, tolerance: float):
+
+class StoredWeights:
+    """The constants that some nodes read, by their names in the file.
+
+    The weights whose `id` is in `transformed` are looked for only by name.
+    """
+
+    def __init__(self, constants: Weights, tolerance: float, transformed: Container[int]):
+        self._transformed = transformed
         self._constants = {name: each for name, each in constants.items() if is_float(each) and each.numel()}
         self._tolerance = tolerance
 
     def first_changed(self, modules: Sequence[tuple[str, nn.Module]]) -> tuple[str, str] | None:
         """The first of these modules, which run one after another, whose weights the file has otherwise; and how."""
+        own = [tensor for _, module in modules for _, tensor in _own_weights(module)]
         for at, (name, module) in enumerate(modules):
             following = modules[at + 1] if at + 1 < len(modules) else None
             weight = getattr(module, "weight", None)
@@ -33,13 +48,20 @@ class StoredWeights:
                 following
                 and is_normalisation(following[1])
                 and isinstance(weight, torch.Tensor)
+                and self._is_used_as_stored(module, weight)
                 and not self._has(weight)
             ):
                 return self._changed_in_pair(name, module, *following)
             if is_normalisation(module) and all(map(self._has, _affine(module))):
                 continue
+            if isinstance(module, nn.RNNBase):
+                matrices = ((key, each) for key, each in _own_weights(module) if each.ndim == 2)
+                lacking = (key for key, each in matrices if not holds_values(self._constants.values(), each))
+                if self._constants and (key := next(lacking, None)):
+                    return name, f"the file does not hold the values of {name}.{key}"
+                continue
             for key, tensor in _own_weights(module):
-                if text := self._describe(f"{name}.{key}".lstrip("."), tensor, is_normalisation(module)):
+                if text := self._describe(f"{name}.{key}".lstrip("."), tensor, module, own):
                     return name, text
         return None
 
@@ -48,23 +70,33 @@ class StoredWeights:
         is_telling = isinstance(weight, torch.Tensor) and weight.ndim > 1
         return is_telling and (self._has(weight) or self._has_rescaled(weight))  # type: ignore[arg-type]
 
+    def _is_used_as_stored(self, module: nn.Module, weight: torch.Tensor) -> bool:
+        """`weight_norm` and its like leave a weight that is no parameter."""
+        return id(weight) not in self._transformed and any(weight is each for _, each in _own_weights(module))
+
     def _changed_in_pair(self, name: str, module: nn.Module, norm_name: str, norm: nn.Module) -> tuple[str, str] | None:
         (scale, shift), weight, bias = _affine(norm), module.get_parameter("weight"), getattr(module, "bias", None)
-        if len(scale) != len(weight):  # A transposed convolution has its channels elsewhere.
+        axis = int(getattr(module, "transposed", False))
+        if len(scale) != weight.shape[axis]:
             return None
-        folded = weight.detach() * scale.reshape(-1, *[1] * (weight.ndim - 1))
+        folded = weight.detach() * scale.reshape(-1, *[1] * (weight.ndim - 1 - axis))
         has_shift = self._has(shift if bias is None else shift + bias.detach() * scale)
         if (self._has(folded) and has_shift) or not any(self._gaps(folded)):
             return None
         blamed = norm_name if self._has_rescaled(weight) and not has_shift else name
         return blamed, f"the file's are not those of {name} folded with {norm_name}"
 
-    def _describe(self, name: str, tensor: torch.Tensor, may_be_folded: bool) -> str | None:
+    def _describe(self, name: str, tensor: torch.Tensor, module: nn.Module, own: list[torch.Tensor]) -> str | None:
         gaps = dict(self._gaps(tensor))
         if not gaps or min(gaps.values()) <= self._tolerance:
             return None
         nearest = next((each for each in gaps if each.endswith(name)), None)
-        if nearest is None and may_be_folded:
+        if nearest is None:
+            # A constant that is another of the weights is no counterpart, and an exporter may rearrange one.
+            gaps = {each: gap for each, gap in gaps.items() if not holds_values(own, self._constants[each])}
+            if not gaps or id(tensor) in self._transformed or holds_values(self._constants.values(), tensor):
+                return None
+        if nearest is None and is_normalisation(module):
             return f"the file's scale and shift are not those of {name.rpartition('.')[0]}"
         nearest = nearest or min(gaps, key=gaps.__getitem__)
         return f"{name} differs from the file's{f' {nearest}' * (nearest != name)} by {gaps[nearest]:.2g} (relative)"

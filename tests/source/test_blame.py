@@ -210,3 +210,97 @@ def test_a_tie_that_pytorch_breaks_otherwise_is_no_fault():
 def test_rounding_that_a_module_amplifies_is_no_fault():
     model = exported(chain(part=Function(lambda x: (x * 0.3 + 700) - 700)))
     assert compared(model, chain(part=Function(lambda x: x * 0.3))).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda x: x.topk(150, largest=False).indices, lambda x: x.topk(150).indices + 1],
+    ids=["other end", "shifted"],
+)
+def test_a_tie_excuses_only_the_elements_that_it_moves(pick):
+    model = exported(chain(part=Function(lambda x: x.relu().flatten().topk(150).indices)))
+    report = compared(model, chain(part=Function(lambda x: pick(x.relu().flatten()))), allow_flips=True)
+    assert (blamed(report), report.exit_code) == (["part"], 1)
+
+
+def test_a_later_cast_to_float16_hides_nothing_before_it():
+    def net(factor):
+        return chain(part=Function(lambda x: x * factor), cast=Function(torch.Tensor.half))
+
+    model = exported(net(1.5))
+    assert (blamed(compared(model, net(1.5))), blamed(compared(model, net(1.504)))) == ([], ["part"])
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lstm, self.gru = nn.LSTM(8, 4, batch_first=True), nn.GRU(4, 4, batch_first=True)
+
+    def forward(self, x):
+        return self.gru(self.lstm(x[0])[0])[0]
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_modules_are_told_apart_where_the_file_has_only_a_transposed_tensor_between_them(name):
+    model, changed, retrained = exported(Recurrent().eval(), names=False), Recurrent().eval(), Recurrent().eval()
+    changed.get_submodule(name).register_forward_hook(lambda _, __, result: (result[0] * 1.01, result[1]))
+    retrained.get_submodule(name).weight_ih_l0.data *= 1.1
+    found = [each for module in (changed, retrained) for each in compared(model, module).comparisons[0].wrong_modules]
+    assert [(each.name, each.mistake, each.folded_with) for each in found] == [(name, None, []), (name, "weights", [])]
+
+
+def test_a_batch_norm_that_the_file_keeps_is_a_finding_of_its_own():
+    def net():
+        return around(chain(up=nn.ConvTranspose2d(4, 4, 2), norm=nn.BatchNorm2d(4)))
+
+    module = net()
+    model = exported(module)
+    assert blamed(compared(model, redrawn(module, "part.up", "part.norm"))) == ["part.up", "part.norm"]
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return nn.functional.conv2d(x, self.weight * 3 + 1, self.bias)
+
+
+def checked(x):
+    assert x.isfinite().all()
+    return x.sin()
+
+
+@pytest.mark.parametrize("part", [Standardised(4, 4, 1), Function(checked)], ids=["computed weight", "assertion"])
+def test_no_mistake_is_named_without_a_sign_of_it(part):
+    model = exported(around(part))
+    (found,) = compared(model, scaled(around(part), "part", 1.01)).comparisons[0].wrong_modules
+    assert (found.name, found.mistake) == ("part", None)
+
+
+def test_another_shape_is_not_called_frozen_in_a_file_of_one_size():
+    model = exported(around(nn.MaxPool2d(3, 2)))
+    (found,) = compared(model, around(nn.MaxPool2d(3, 2, ceil_mode=True))).comparisons[0].wrong_modules
+    assert (found.name, found.mistake) == ("part", None)
+
+
+def test_dropout_that_ignores_eval_mode_is_named():
+    module = around(Function(nn.functional.dropout))
+    (found,) = compared(exported(around(nn.Identity())), module).comparisons[0].wrong_modules
+    assert (found.name, found.mistake) == ("part", "training")
+
+
+class Stereo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, left, right):
+        self.seen.append(left)
+        return left - right
+
+
+@pytest.mark.parametrize(("names", "mistakes"), [(["left", "right"], []), (["right", "left"], ["order"])])
+def test_inputs_with_each_others_names(names, mistakes):
+    pair, module = (image(), image(seed=1)), Stereo().eval()
+    report = compared(exported(Stereo().eval(), *pair, input_names=names), module, pair)
+    assert [each.mistake for each in report.comparisons[0].wrong_modules] == mistakes
+    assert (report.exit_code, module.seen) == (len(mistakes), [])
