@@ -116,7 +116,7 @@ def main(folder, names, plants, seed, compare, verification):
             if compare:
                 report, wall, cpu = timed(lambda: onnxval.compare(path, "cpu", np.asarray(pixels), source=module))  # noqa: B023
                 print_report(report)
-                click.echo(f"{path.name}: exit {report.exit_code} in {wall:.1f} s ({cpu:.1f} s of CPU)")
+                click.echo(f"{path.name}: exit {report.exit_code} in {wall:.2f} s ({cpu:.2f} s of CPU)")
                 failed |= report.exit_code != 0
             if plants:
                 outcomes = plant(module, path, pixels, plants, seed)

@@ -137,9 +137,12 @@ class Alignment:
 
     def force(self, site: Site, point: Point) -> None:
         """Go on from the module's tensor, although the graph's is another."""
-        points = [point, *filter(None, [point.original])]
-        self.paired.update(points)
         tensor = self.cast_for(site, point)
+        # A module that changes next to nothing, such as an untrained BatchNorm, is mended with the one before it.
+        near = (each for each in self.lookup.near(point.value, point.tolerance) if point in each.sources)
+        same = [each for each in near if difference(each.value, point.value).size <= point.tolerance]
+        points = [point, *filter(None, [point.original]), *same]
+        self.paired.update(points)
         if site.readers is None:
             self.values[site.value], self.anchors[site.value] = tensor, points
             self.forced.add(site.value)

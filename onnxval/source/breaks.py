@@ -10,7 +10,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 import torch
@@ -32,7 +32,7 @@ _MOST_SITES, _MOST_SITES_OF_OTHER_SHAPE = 3, 16
 _MOST_PRODUCTS = 8
 _MOST_NARROWINGS, _MOST_TRANSPOSITIONS, _MOST_AXES = 80, 40, 5
 _MOST_STEPS = 500
-_HINT, _PROOF = 1, 2
+_HINT, _NEAR_PROOF, _PROOF = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class BreakSearch:
         self._behind: dict[ir.Value, frozenset[ir.Value]] = {}
         # A convolution that was folded with its normalisation has no tensor of its own.
         normalised = (point for point in alignment.captured.points if self._is_folded(point.owner.module))
-        self._folded = {source for point in normalised for source in point.sources}
+        self._folded = {source: point for point in normalised for source in point.sources}
 
     def _is_folded(self, module: nn.Module) -> bool:
         """The file may have other weights, so a node of its own shows by its name, or by its variances."""
@@ -67,11 +67,17 @@ class BreakSearch:
             return False
         alignment = self._alignment
         names = {call.name for call in alignment.captured.calls if call.module is module}
-        own = (node for node in alignment.graph if node.op_type == "BatchNormalization")
-        variances = ((node, alignment.tensor(node.inputs[-1])) for node in own)  # type: ignore[arg-type]
-        return not any(
-            self._scopes.of(node) in names or (is_comparable(each) and torch.equal(each, module.running_var.to(each)))  # type: ignore[arg-type]
-            for node, each in variances
+        own = [node for node in alignment.graph if node.op_type == "BatchNormalization"]
+        if any(self._scopes.of(node) in names for node in own):
+            return False
+        variances = cast(torch.Tensor, module.running_var)
+        stored = (
+            alignment.tensor(value) for node in own for value in alignment.reads[node] if value is node.inputs[-1]
+        )
+        # All untrained ones have the same.
+        is_telling = bool((variances != 1).any())
+        return not (
+            is_telling and any(is_comparable(each) and torch.equal(each, variances.to(each)) for each in stored)
         )
 
     def __iter__(self) -> Iterator[Break]:
@@ -121,17 +127,25 @@ class BreakSearch:
         names = {point: name for name, point in reversed(outputs.items())}
         unpaired = self._alignment.unpaired_behind(point for point in names if point not in self._alignment.paired)[0]
         before_outputs = itertools.takewhile(lambda point: point not in names, unpaired)
-        trials = ((point, sites) for point in before_outputs if (sites := self._sites_for(point)))
+        # Where a normalisation changes little, its convolution's tensor would nearly fit in its place.
+        in_order = sorted(before_outputs, key=lambda point: ((self._folded.get(point) or point).index, -point.index))
+        trials = ((point, sites) for point in in_order if (sites := self._sites_for(point)))
         hinted: Break | None = None
         left = _MOST_POINTS
         for point, sites in trials:
+            proved = None
             for site in sites:
                 evidence = self._evidence(site, point, outputs)
                 if evidence == _PROOF:
-                    found = self._break_at(site, point)
-                    return hinted if hinted and hinted.site.value.producer() in found.nodes else found
-                if evidence == _HINT and hinted is None:
+                    proved = site
+                    break
+                if evidence == _NEAR_PROOF:
+                    proved = proved or site
+                if evidence == _HINT and hinted is None and proved is None:
                     hinted, left = self._break_at(site, point), min(left, _MOST_POINTS_AFTER_HINT)
+            if proved is not None:
+                found = self._break_at(proved, point)
+                return hinted if hinted and hinted.site.value.producer() in found.nodes else found
             if not (left := left - 1):
                 break
         if hinted is not None:
@@ -213,9 +227,10 @@ class BreakSearch:
             if value.is_graph_output() and value.name in outputs and self._equals(outputs[value.name], tensor):
                 return _PROOF
             later = (each for each in alignment.lookup.near(tensor, alignment.tolerance) if each.index > point.index)
-            if any(each not in alignment.paired and self._equals(each, tensor, 10) for each in later):
-                found = _PROOF if products else _HINT
-            if found == _PROOF or products > _MOST_PRODUCTS:
+            if close := [each for each in later if each not in alignment.paired and self._equals(each, tensor, 10)]:
+                is_equal = any(self._equals(each, tensor) for each in close)
+                found = _HINT if not products else _PROOF if is_equal else _NEAR_PROOF
+            if found > _HINT or products > _MOST_PRODUCTS:
                 break
         return found
 

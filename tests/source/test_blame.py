@@ -304,3 +304,22 @@ def test_inputs_with_each_others_names(names, mistakes):
     report = compared(exported(Stereo().eval(), *pair, input_names=names), module, pair)
     assert [each.mistake for each in report.comparisons[0].wrong_modules] == mistakes
     assert (report.exit_code, module.seen) == (len(mistakes), [])
+
+
+@pytest.mark.parametrize("epsilon", [1e-5, 1e-4])
+def test_an_untrained_batch_norm_is_not_blamed_with_its_convolution(epsilon):
+    module = around(chain(conv=nn.Conv2d(4, 4, 1), norm=nn.BatchNorm2d(4, epsilon), relu=nn.ReLU()))
+    model = exported(module)
+    assert blamed(compared(model, redrawn(module, "part.conv"))) == ["part.conv"]
+
+
+def test_a_close_call_that_the_runtime_tips_is_a_flip_and_not_the_exports_fault():
+    module = chain(part=Function(lambda x: x.sigmoid().flatten().argmax()))
+    scores = torch.zeros(1, 3, 8, 8)
+    scores[0, 0, 0, :2] = torch.tensor([1.0000005, 1.0])
+
+    def tipped(value, _):
+        return value + 1.2e-7 * (scores == 1) - 6e-8 * (scores > 1)
+
+    report = compared(exported(module), module, scores, provider=Scripted(changes={"/part/Sigmoid_output_0": tipped}))
+    assert (blamed(report), report.comparisons[0].verdict, report.comparisons[0].not_inspected) == ([], "flip", [])
