@@ -67,7 +67,8 @@ class BreakSearch:
             return False
         alignment = self._alignment
         names = {call.name for call in alignment.captured.calls if call.module is module}
-        own = [node for node in alignment.graph if node.op_type == "BatchNormalization"]
+        # A lone scale or shift may be what is left of one that was folded in part.
+        own = [node for node in alignment.graph if op_of(node).has(Trait.FOLDS_INTO_WEIGHTS) and len(node.inputs) > 2]
         if any(self._scopes.of(node) in names for node in own):
             return False
         variances = cast(torch.Tensor, module.running_var)
