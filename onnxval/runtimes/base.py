@@ -86,7 +86,7 @@ class Runtime:
     @classmethod
     def parse_options(cls, name: str, text: str) -> dict[str, str]:
         """Read `key=value:key=value`."""
-        options = {}
+        options: dict[str, str] = {}
         for part in filter(str.strip, text.split(":")):
             key, equals, value = (each.strip() for each in part.partition("="))
             if not equals or not value:
@@ -94,7 +94,10 @@ class Runtime:
             key = key if "." in key else key.lower()
             key = "tf32" if key == "use_tf32" else key
             value = _SWITCH.get(value.lower(), value.lower()) if key == "tf32" else value
-            options[key] = cls.checked_option(name, key, value)
+            value = cls.checked_option(name, key, value)
+            if options.setdefault(key, value) != value:
+                joined = f", or write {key}={options[key]}+{value}" * (key in ("disable", "cpu"))
+                raise InputError(f"{name} is given {key}={options[key]} and {key}={value}: keep one{joined}")
         if "tf32" in options and options.get("precision") == {"on": "f32", "off": "tf32"}[options["tf32"]]:
             raise InputError(f"{name}: tf32={options['tf32']} contradicts precision={options['precision']}")
         return options
@@ -112,7 +115,7 @@ class Runtime:
             return precision
         known = cls.all_options()
         if key not in known:
-            if (key, value) == ("tf32", "off"):  # True of any runtime that has no TF32.
+            if (key, value) == ("tf32", "off") and "f32" in cls.precisions:  # The property `precision` honours it.
                 return value
             raise InputError(f"unknown option {key!r} for {name}: it takes {', '.join([*known, 'precision'])}")
         choices = known[key]
@@ -176,7 +179,8 @@ class Runtime:
     @property
     def precision(self) -> str | None:
         """The coarsest of `FORMATS` in which it computes a float32 model. None where that is not declared."""
-        return self.options.get("precision", self.default_precision)
+        is_turned_off = self.options.get("tf32") == "off" and self.default_precision in (None, "tf32")
+        return self.options.get("precision", "f32" if is_turned_off else self.default_precision)
 
     def reduced_arithmetic(self, quantized: bool, halves: bool) -> list[Arithmetic]:
         """What it may use in place of the graph's own types, the finest first, in a region with such nodes."""

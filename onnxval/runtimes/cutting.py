@@ -39,6 +39,9 @@ class CutSession(ExposingSession):
             if not info.HasField("type") and info.name in self._types and self._types[info.name].elem_type:
                 info.type.tensor_type.CopyFrom(self._types[info.name])
         fed, names = [info.name for info in model.graph.input], [info.name for info in model.graph.output]
+        singles = {
+            info.name for info in model.graph.output if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+        }
         with _explained_errors():
             run = self.runtime.compile(model)
 
@@ -49,7 +52,7 @@ class CutSession(ExposingSession):
                 named = results if isinstance(results, Mapping) else dict(zip(names, results, strict=True))
                 if missing := [name for name in names if name not in named]:
                     raise ProviderError(f"it gave no output called {missing[0]!r}")
-                return {name: _copy(as_array(named[name])) for name in names}
+                return {name: _copy(as_array(named[name]), name in singles) for name in names}
 
         return compiled
 
@@ -74,7 +77,10 @@ class CutSession(ExposingSession):
         return Tap(frozenset(name for node in nodes for name in node.output if name), tensors)
 
 
-def _copy(value: Value) -> Value:
+def _copy(value: Value, is_single: bool = False) -> Value:
+    """A float32 tensor that comes back as float64 would be held to float64's allowance."""
+    if is_single and isinstance(value, np.ndarray) and value.dtype == np.float64:
+        return value.astype(np.float32)
     if isinstance(value, list):
         return [_copy(item) for item in value]
     return value if value is None or isinstance(value, dict) else np.array(value)

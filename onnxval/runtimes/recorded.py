@@ -70,7 +70,8 @@ class RecordedRuntime(Runtime):
         if "precision" in self.options or recorded is self:
             return super().precision
         # The kernels that it may have been recorded with are not at hand.
-        return recorded.options.get("precision") if recorded.takes_kernels else recorded.precision
+        is_declared = not recorded.takes_kernels or recorded.options.keys() & {"precision", "tf32"}
+        return recorded.precision if is_declared else None
 
     def reduced_arithmetic(self, quantized: bool, halves: bool) -> list[Arithmetic]:
         if declared := self.options.get("precision"):

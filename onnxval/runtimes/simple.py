@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from onnxval.load.values import Value
-from onnxval.runtimes.base import Runtime
+from onnxval.runtimes.base import Kernels, Runtime
 from onnxval.runtimes.session import Arrays, Session
 
 if TYPE_CHECKING:
@@ -24,6 +24,13 @@ class SimpleRuntime(Runtime):
     """
 
     preloaded_modules = ("onnxval.runtimes.cutting",)
+
+    def __init__(
+        self, name: str, options: Mapping[str, str], kernels: Kernels = None, libraries: Sequence[str] = ()
+    ) -> None:
+        # A user may build one by hand, with options that no parser has seen.
+        checked = {key: self.checked_option(name, key, str(value)) for key, value in options.items()}
+        super().__init__(name, checked, kernels, libraries)
 
     def compile(self, model: onnx.ModelProto) -> RunModel:
         """A function from the inputs, by name, to the outputs, by name or in order.

@@ -109,3 +109,19 @@ def test_the_example_is_found_by_its_entry_point_and_a_broken_plug_in_is_explain
     assert "No module named 'no_such_module'" in check_providers(["broken"])[0].problem
     with pytest.raises(onnxval.InputError, match="did you mean opencv"):
         onnxval.compare(MODEL, "cpu,opencvv")
+
+
+def test_the_options_of_a_runtime_built_by_hand_are_checked():
+    assert Wrapped("mine", {"precision": "float16"}).precision == "f16"
+    with pytest.raises(onnxval.InputError, match="unknown option 'fuze'"):
+        Wrapped("mine", {"fuze": "off"})
+
+
+def test_a_runtime_that_answers_in_float64_is_judged_as_float32():
+    class Wide(Wrapped):
+        def compile(self, model):
+            run = super().compile(model)
+            return lambda inputs: [each.astype(np.float64) for each in run(inputs)]
+
+    found = compare(Wide)
+    assert (found.verdict, found.coverage.judged) == ("rounding", 5)

@@ -31,7 +31,7 @@ class TritonRuntime(Runtime):
     @property
     def precision(self) -> str | None:
         """Its own kernels compute in float32. Only the user knows what theirs do."""
-        return self.options.get("precision", "f32" if self.kernels is None else None)
+        return super().precision or ("f32" if self.kernels is None else None)
 
     def check(self, model: Model) -> None:
         super().check(model)
