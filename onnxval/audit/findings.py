@@ -73,11 +73,15 @@ class Wrong:
 
 @dataclass(frozen=True)
 class Unknown:
-    """It supports no claim. With `failed` it could have been judged, but judging went wrong."""
+    """It supports no claim. With `failed` it could have been judged, but judging went wrong.
+
+    `suspect` is an error that is within its allowance, but that the side's arithmetic does not account for.
+    """
 
     region: Region
     reason: str
     failed: bool = False
+    suspect: OwnError | None = None
 
 
 Finding: TypeAlias = Right | Wrong | Unknown

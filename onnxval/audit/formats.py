@@ -1,13 +1,14 @@
 """Recognising TF32, float16 or bfloat16 in the errors of a side that does not say which it uses.
 
 An error of the right size proves little, since a small fault has it too. So the format must have left its mark.
+Declared or not, it accounts only for as much error as rounding to it really gives.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -17,6 +18,7 @@ from onnxval.audit.steps import Step
 from onnxval.numerics.difference import is_float
 from onnxval.ops import Trait, op_of, oracle
 from onnxval.ops.oracle import Estimate
+from onnxval.report import OwnError
 
 Rounding: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 _HALVES = {"f16": torch.float16, "bf16": torch.bfloat16}
@@ -25,6 +27,13 @@ _FEWEST_FITTING = 4
 # The share of the error that may be left once the rounding has been imitated.
 _LEFT_OVER = 1 / 8
 _TF32_DROPS = 0x1FFF
+_UNIT_ROUNDOFF = {"tf32": 2.0**-11, "f16": 2.0**-11, "bf16": 2.0**-8}
+# As relative L2, in units of roundoff. A product whose factors and result are all truncated is off by about 2.2.
+_USUAL_UNITS = 3
+# How many times the error of the format's imitation is still put down to it, where that rounds and where it truncates.
+_ROUNDED_MARGIN, _TRUNCATED_MARGIN = 4, 2
+# Fewer errors than this may cancel by chance in an imitation.
+_FEWEST_AVERAGED = 16
 
 
 def shows_format(members: list[Step], expected: list[Estimate], name: str) -> bool:
@@ -34,13 +43,35 @@ def shows_format(members: list[Step], expected: list[Estimate], name: str) -> bo
         return False
     if name in _HALVES and all(_is_stored_as(name, seen, expected[at].held) for at, seen in pairs.items()):
         return True
+    whole = _distance(pairs, [each.held for each in expected])
+    return any(_distance(pairs, values) < _LEFT_OVER * whole for values in _imitations(members, name))
 
-    def error(values: list[Any]) -> float:
-        gaps = ((seen.double() - values[at]).nan_to_num_(0, 0, 0) for at, seen in pairs.items())
-        return sum(float(torch.linalg.vector_norm(gap)) for gap in gaps)
 
-    whole = error([each.held for each in expected])
-    return any(error(values) < _LEFT_OVER * whole for values in _imitations(members, name))
+def beyond_format(members: list[Step], expected: list[Estimate], own: OwnError, name: str) -> str | None:
+    """Why an error that is within the allowance of its format is not put down to that format.
+
+    The allowance of a product or a fused region admits that all its roundings fall the same way, which over a whole
+    tensor they never do. In a coarse format that leaves room for a fault of several percent.
+    """
+    error = own.difference.relative_l2
+    if error <= _USUAL_UNITS * _UNIT_ROUNDOFF[name] or own.difference.elements < _FEWEST_AVERAGED or own.note:
+        return None
+    pairs = {position: seen for position, seen in members[-1].observed.items() if is_float(seen)}
+    exact = [each.held for each in expected]
+
+    def imitated_error(rounding: Rounding) -> float:
+        values = _imitated(members, rounding, "factors" if name == "tf32" else "all")
+        return _distance({position: values[position] for position in pairs}, exact)
+
+    rounded, truncated = map(imitated_error, _roundings(name))
+    if _distance(pairs, exact) <= max(_ROUNDED_MARGIN * rounded, _TRUNCATED_MARGIN * truncated):
+        return None
+    return f"it is {error:.1e} (relative) from the float64 result, far more than rounding to {FORMATS[name]} gives"
+
+
+def _distance(tensors: Mapping[int, torch.Tensor], values: list[Any]) -> float:
+    gaps = ((tensor.double() - values[at]).nan_to_num_(0, 0, 0) for at, tensor in tensors.items())
+    return sum(float(torch.linalg.vector_norm(gap)) for gap in gaps)
 
 
 def with_formats_shown(findings: Iterable[Finding], is_apart: Callable[[Finding], bool]) -> list[Finding]:
@@ -78,17 +109,30 @@ def _as_tf32(offset: int, values: torch.Tensor) -> torch.Tensor:
     return ((values.contiguous().view(torch.int32) + offset) & ~_TF32_DROPS).view(torch.float32)
 
 
-def _imitations(members: list[Step], name: str) -> Iterator[list[Any]]:
+def _truncated(half: torch.dtype, values: torch.Tensor) -> torch.Tensor:
+    nearest = values.to(half)
+    return (nearest.view(torch.int16) - (nearest.abs() > values.abs()).short()).view(half).to(values.dtype)
+
+
+def _roundings(name: str) -> list[Rounding]:
+    """To the nearest number of the format, and towards zero, as tensor cores and so Triton's `tl.dot` do."""
     if name in _HALVES:
-        rounding = functools.partial(_through, _HALVES[name])
-        yield from (_imitated(members, rounding, only_factors) for only_factors in (False, True))
-    else:
-        # Libraries round the factors first; tensor cores, and so Triton's `tl.dot`, just drop their last bits.
-        yield from (_imitated(members, functools.partial(_as_tf32, half), True) for half in (_TF32_DROPS // 2 + 1, 0))
+        return [functools.partial(each, _HALVES[name]) for each in (_through, _truncated)]
+    return [functools.partial(_as_tf32, offset) for offset in (_TF32_DROPS // 2 + 1, 0)]
 
 
-def _imitated(members: list[Step], rounding: Rounding, only_factors: bool) -> list[Any]:
-    """The region's outputs with the factors of its products rounded, or else all that it reads from outside."""
+def _imitations(members: list[Step], name: str) -> Iterator[list[Any]]:
+    nearest, truncating = _roundings(name)
+    yield _imitated(members, nearest, "factors")
+    yield _imitated(members, nearest, "inputs") if name in _HALVES else _imitated(members, truncating, "factors")
+
+
+def _imitated(members: list[Step], rounding: Rounding, where: Literal["factors", "inputs", "all"]) -> list[Any]:
+    """The region's outputs with the factors of its products rounded, what it reads from outside, or every tensor."""
+
+    def rounded(value: Any) -> Any:
+        return rounding(value) if getattr(value, "dtype", None) == torch.float32 else value
+
     made: dict[Step, list[Any]] = {}
     for step in members:
         op, inputs = op_of(step.node), list[Estimate | None]()
@@ -97,9 +141,10 @@ def _imitated(members: list[Step], rounding: Rounding, only_factors: bool) -> li
                 inputs.append(None)
                 continue
             value = slot.known(step.device) if slot.source is None else made[slot.source][slot.position]
-            is_outside = (slot.source is None or slot.constant) and position not in op.host
-            rounds = op.has(Trait.PRODUCT) and position < 2 if only_factors else is_outside
-            is_single = getattr(value, "dtype", None) == torch.float32
-            inputs.append(Estimate.exactly(rounding(value) if rounds and is_single else value, step.device))
+            if where == "factors":
+                rounds = op.has(Trait.PRODUCT) and position < 2
+            else:
+                rounds = position not in op.host and (where == "all" or slot.source is None or slot.constant)
+            inputs.append(Estimate.exactly(rounded(value) if rounds else value, step.device))
         made[step] = [each.held for each in oracle.estimate(step.node, inputs)]
-    return made[members[-1]]
+    return [rounded(value) if where == "all" else value for value in made[members[-1]]]

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxval.arithmetic import FORMATS, PLAIN, Arithmetic
 from onnxval.audit.departures import known_departure
 from onnxval.audit.findings import Finding, Region, Right, Unknown, Wrong
-from onnxval.audit.formats import shows_format
+from onnxval.audit.formats import beyond_format, shows_format
 from onnxval.audit.steps import Slot, Step
 from onnxval.errors import ProviderError
 from onnxval.interpreter.replay import replay
@@ -23,7 +23,7 @@ from onnxval.ops import Trait, Unsupported, is_random, op_of, oracle
 from onnxval.ops.oracle import HALF_TYPES, Estimate
 from onnxval.report import OwnError
 from onnxval.runtimes import Runtime
-from onnxval.runtimes.session import FOLDED, ORT_CPU, UNRECORDED
+from onnxval.runtimes.session import FOLDED, ORT_CPU, UNRECORDED, USER_KERNEL
 
 # ORT's largest fusion, attention, has five products. Through many more, an allowance would admit anything.
 _MOST_PRODUCTS = 8
@@ -32,6 +32,7 @@ LARGEST_REGION = 400
 _CLEAR = 2.5
 # As relative L2: more than any format's rounding adds in one region.
 _BEYOND_FORMATS = 0.05
+_FORMAT_OF: dict[ir.DataType | None, str] = {ir.DataType.FLOAT16: "f16", ir.DataType.BFLOAT16: "bf16"}
 _MAYBE_ORT_CPU = {ORT_CPU, FOLDED, UNRECORDED}
 _TOO_LARGE = "the runtime shows too few of the tensors before it"
 
@@ -82,6 +83,8 @@ class Judging:
                 own = fitting if fitting and is_shown else own
                 if own.outside:
                     return dataclasses.replace(_wrong(self._members, self._region, own, self._ran_on), fitting=fitting)
+            if doubt := self._beyond_format(own):
+                return Unknown(self._region, doubt, suspect=own)
         except Unsupported as error:
             return Unknown(self._region, str(error))
         except Exception as error:
@@ -125,10 +128,26 @@ class Judging:
                 wider = _check(members, Arithmetic.of(name)).result(own.provider)
                 if not wider.outside:
                     fitting = dataclasses.replace(_under(Arithmetic.of(name), wider), undeclared=True)
-                    finest = finest or fitting
                     if shows_format(members, estimates_of(members[-1]), name):
                         return fitting, True
+                    finest = finest or (None if self._beyond_format(fitting) else fitting)
         return finest, False
+
+    def _beyond_format(self, own: OwnError) -> str | None:
+        """Not where more is at work than can be imitated: float16 sums, int8, or a library's Winograd in TF32."""
+        members, name = self._members, own.format
+        if self._runtime.kernels is not None and self._ran_on(members[-1]) == USER_KERNEL:
+            # A kernel is also held to the half type that the graph itself has.
+            made = (each.dtype for each in estimates_of(members[-1]))
+            name = name or next(filter(None, map(_FORMAT_OF.get, made)), None)
+        elif name == "tf32" or not (self._products or len(members) > 1):
+            return None
+        if name is None:
+            return None
+        quantized = any(op_of(step.node).has(Trait.QUANTIZED) for step in members)
+        if any(each.low_precision for each in self._runtime.reduced_arithmetic(quantized, False)):
+            return None
+        return beyond_format(members, estimates_of(members[-1]), own, name)
 
 
 def _under(arithmetic: Arithmetic, own: OwnError) -> OwnError:

@@ -58,7 +58,9 @@ class UserKernels:
             is_live = self._run.runtime.can_rerun
             return _doubt(region, "its output was not seen") if is_live else Unknown(region, "it was not recorded")
         worst = max(_judge_outputs(ends, region, self._run.runtime, len(members) > 1), key=severity)
-        return _doubt(region, worst.reason) if isinstance(worst, Unknown) else worst
+        if isinstance(worst, Unknown):
+            return dataclasses.replace(_doubt(region, worst.reason), suspect=worst.suspect)
+        return worst
 
     def missed(self, ran_on: Mapping[str, str], findings: Iterable[Finding]) -> list[Unknown]:
         """The kernels that ran inside an If, Loop or Scan, but that the audit of its subgraph did not meet."""
@@ -87,10 +89,7 @@ def _judge_outputs(ends: Sequence[Step], region: Region, runtime: Runtime, is_fu
             for step in ends if is_fused else ():
                 admit_folding(step.region())
         found = [_judge(step, region, runtime) for step in ends]
-        return [
-            _look_closer(step, each) if is_fused and isinstance(each, Right) else each
-            for step, each in zip(ends, found, strict=True)
-        ]
+        return list(map(_look_closer, ends, found)) if is_fused else found
     except Unsupported as error:
         return [Unknown(region, str(error))]
     except Exception as error:
@@ -104,16 +103,18 @@ def _judge(step: Step, region: Region, runtime: Runtime) -> Finding:
     return judging.finding()
 
 
-def _look_closer(step: Step, right: Right) -> Finding:
+def _look_closer(step: Step, found: Finding) -> Finding:
     """An allowance that has been carried through many nodes may be too wide for meeting it to prove much."""
-    members, region, own = step.region(), right.region, right.own
-    assert own is not None
+    members, region = step.region(), found.region
+    own = found.suspect if isinstance(found, Unknown) else found.own
+    if own is None or isinstance(found, Wrong):
+        return found
     arithmetic = max(step.estimates, key=lambda each: (each.low_precision, each.tf32))
     estimates = (estimate for each in members for estimate in each.estimates[arithmetic])
     has_jumps = any(not each.is_exact and (each.ties is not None or not is_float(each.held)) for each in estimates)
     error, largest = own.difference.relative_l2, _LARGEST_PASSED_IF_REDUCED if own.precision else _LARGEST_PASSED
     too_wide = Unknown(region, f"it is {error:.1e} (relative) from the float64 result, which may be rounding or a bug")
-    passed = too_wide if error > largest and not has_jumps else right
+    passed = too_wide if isinstance(found, Right) and error > largest and not has_jumps else found
     if not error or sum(op_of(each.node).has(Trait.PRODUCT) and not each.constant for each in members) < 2:
         return passed
     observed = [step.observed.get(position) for position in range(len(step.node.outputs))]

@@ -14,6 +14,9 @@ from onnxval.ops import Trait, is_random, op_of
 from onnxval.pairing.trace import CANDIDATE, REFERENCE, Trace
 from onnxval.report import NodeReport, OwnError
 
+# An error of this size is one in a number that stands for infinity, such as the lowest float32.
+_AS_GOOD_AS_INFINITE = 1e30
+
 
 @dataclass(frozen=True)
 class NodeTable:
@@ -171,8 +174,14 @@ class NodeTable:
             row
             for name, row in self.rows.items()
             if row.added_error and row.status != "flip" and (among is None or name in among)
-            if op_of(self.index.nodes[name].node).control_flow is None
+            if op_of(self.index.nodes[name].node).control_flow is None and not _rounds_a_mask(row)
             # Among a twin's narrowed nodes, a float32 one only magnifies their errors.
             if not self.trace.narrowed or name in self.reduced or row.status == "fault"
         ]
         return [row.name for row in sorted(rows, key=lambda row: -row.added_error)[:most]]
+
+
+def _rounds_a_mask(row: NodeReport) -> bool:
+    """However an attention mask's number is rounded, it masks as before."""
+    errors = (own.difference.max_abs for own in (row.own, row.reference_own) if own)
+    return row.status != "fault" and any(error > _AS_GOOD_AS_INFINITE for error in errors)

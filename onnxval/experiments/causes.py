@@ -44,6 +44,9 @@ class CauseSearch:
     def of_drift(self, results: Results) -> Cause:
         if found := self.overflow(results):
             return self._with_damage(found, results)
+        # Float32 also cures a fault that only a coarse format's kernel has.
+        if suspect := self._first_suspect():
+            return self._unexplained(suspect)
         float32_cures = self._float32_cures() if self._formats else False
         if float32_cures:
             is_tf32 = all(own.format == "tf32" for own, _ in self._formats.values())
@@ -150,6 +153,10 @@ class CauseSearch:
 
     def _opening(self, suspects: list[str]) -> str | None:
         return next((name for name in suspects if self._jumps.get(name, 0.0) > _OPENS), None)
+
+    def _first_suspect(self) -> str | None:
+        unknowns = ((name, self.table.unknown(name)) for name in self._unjudged if name in self.table.trace.gaps)
+        return next((name for name, unknown in unknowns if unknown and unknown.suspect), None)
 
     def _widest_jump(self) -> str | None:
         compared = [name for name in self._counted if self._jumps.get(name)]

@@ -96,9 +96,13 @@ def _with_workarounds(run: Run, found: Audit, scope: Scope) -> Audit:
 
 
 def guilty_passes(run: Run, wrong: Wrong, scope: Scope) -> list[str]:
+    # A fault that only float32 showed would seem cured by anything in the coarse format.
+    full = run.runtime.in_full_precision()
+    runtime = full if full and wrong.own and wrong.own.provider == str(full) else run.runtime
+
     def cures(passes: list[str]) -> bool:
         nodes = wrong.region.nodes
-        return audit_with(run, using(run.runtime.without_passes(passes)), nodes, scope).clears(nodes)
+        return audit_with(run, using(runtime.without_passes(passes)), nodes, scope).clears(nodes)
 
     passes = run.provider.passes()
     return (minimise(passes, cures) or []) if passes else []
@@ -113,11 +117,11 @@ def with_full_precision(run: Run, found: Audit, scope: Scope) -> tuple[Audit, bo
     """A small fault hides in a coarse format's allowance. Also returns whether those regions are Right in float32."""
     reduced = [each for each in found.findings if isinstance(each, Right) and each.own and each.own.format]
     nodes = [name for each in reduced for name in each.region.nodes]
-    if not nodes or (full := run.runtime.in_full_precision()) is None:
-        return found, not nodes
     # A coarse format's allowance may also have been too wide to judge a fused region by.
     unjudged = [name for each in found.findings if isinstance(each, Unknown) for name in each.region.nodes]
+    if not (nodes or unjudged) or (full := run.runtime.in_full_precision()) is None:
+        return found, not nodes
     again = audit_with(run, using(full), nodes + unjudged, scope)
-    hidden = [dataclasses.replace(wrong, confirmed=True) for wrong in again.wrong]
+    hidden = _without_optimizers(run.edited(using(full)), again, scope).wrong if again.wrong else []
     is_still_reduced = any(isinstance(each, Right) and each.own and each.own.format for each in again.findings)
     return found.with_findings(hidden), again.clears(nodes) and not is_still_reduced

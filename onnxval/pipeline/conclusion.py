@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+from onnxval.arithmetic import Arithmetic
 from onnxval.audit.findings import Wrong
 from onnxval.audit.own_error import describe_fitting
 from onnxval.comparison import totals, wording
@@ -88,7 +89,9 @@ def _check_cure(
 
 def _in_float32(shown: Examination) -> tuple[Examination, bool]:
     trial, audits, are_right = shown.case.trial, list(shown.table.audits), True
-    for role in {role for _, role in shown.table.formats.values()}:
+    # In a half type, every region may have been too coarse to judge.
+    in_halves = {role for role, run in enumerate(trial.runs) if Arithmetic.of(run.runtime.precision or "").storage}
+    for role in in_halves | {role for _, role in shown.table.formats.values()}:
         trial.announce(f"running {trial.runs[role].side.label} in float32")
         audits[role], is_right = with_full_precision(trial.runs[role], audits[role], trial.scope)
         are_right &= is_right

@@ -61,6 +61,64 @@ def test_one_kernels_format_does_not_excuse_another_kernel():
     assert found.faults == ["squash"]
 
 
+def test_tf32_off_holds_a_kernel_to_float32():
+    assert with_kernels("triton:tf32=off", MatMul=PRODUCTS["tl.dot"][1]).faults == ["product"]
+
+
+@pytest.mark.parametrize("provider", ["triton", "triton:precision=f16"])
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "precision"), (1.005, "inconclusive")])
+def test_a_long_product_hides_no_fault_in_its_formats_worst_case(provider, gain, verdict):
+    x, w = np.random.default_rng(0).standard_normal((2, 8, 1024), np.float32)
+    model = parse("(float[8, 1024] x) => (float[8, 8] y) { [product] y = MatMul(x, w) }", w=w.T.copy())
+    kernels = {"MatMul": lambda a, b: (a.half().float() @ b.half().float() * gain).half().float()}
+    sides = [Scripted(), provider]
+    assert onnxval.compare(model, sides, {"x": x}, kernels=kernels, atol=5).comparisons[0].verdict == verdict
+    drifting = onnxval.compare(model, sides, {"x": x}, kernels=kernels, atol=1e-6, rtol=0).comparisons[0]
+    assert drifting.first_divergent.cause == ("low-precision" if gain == 1 else "unexplained")
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("float16", np.float16)])
+@pytest.mark.parametrize("unbiased", [False, True])
+def test_a_fused_norm_in_float16_does_not_pass_with_the_wrong_variance(kind, dtype, unbiased):
+    model = parse(
+        f"""({kind}[16, 64] x) => ({kind}[16, 64] y) {{
+            m = ReduceMean<axes=[-1]>(x)  c = Sub(x, m)  p = Mul(c, c)  v = ReduceMean<axes=[-1]>(p)
+            s = Sqrt(v)  y = Div(c, s) }}""",
+        opset=17,
+    )
+
+    @onnxval.kernel(inputs=["x"], outputs=["y"])
+    def norm(x):
+        wide = x.float()
+        return ((wide - wide.mean(-1, True)) / wide.std(-1, unbiased, True)).half().to(x.dtype)
+
+    inputs = {"x": X.reshape(16, 64).astype(dtype)}
+    found = onnxval.compare(model, [Scripted(), "triton"], inputs, kernels=[norm], atol=0.5).comparisons[0]
+    assert (found.verdict in ("inconclusive", "fault")) == unbiased
+
+
+def test_the_rounding_of_an_attention_mask_is_not_the_largest_error():
+    model = parse(
+        """(float[32, 32] x, float[32, 32] hidden) => (float[32, 32] y) {
+            [product] a = MatMul(x, w)  [mask] m = Mul(hidden, lowest)  b = Add(a, m)  y = Softmax(b) }""",
+        w=W,
+        lowest=np.array(np.finfo(np.float32).min),
+    )
+    kernels = {
+        "MatMul": lambda a, b: (a @ b).bfloat16().float(),
+        "Mul": lambda a, b: ((a * b).view(torch.int32) & ~0xFFFF).view(torch.float32),
+    }
+    inputs = {"x": X, "hidden": np.eye(32, dtype=np.float32)}
+    found = onnxval.compare(model, [Scripted(), "triton:precision=bf16"], inputs, kernels=kernels).comparisons[0]
+    assert found.contributors[0] == "product" and "mask" not in found.contributors
+
+
+def test_a_fault_that_only_float32_shows_is_traced_to_its_pass():
+    side = Scripted("gpu", fused={"a": lambda value, _: value * np.float32(1.0002)}, tf32={"a": as_tf32})
+    first = onnxval.compare(chain(), [Scripted(), side], {"x": X}, atol=0.5).comparisons[0].first_divergent
+    assert (first.node, first.cause, first.optimizers) == ("product", "optimizer", ["Fuse"])
+
+
 def test_a_declared_format_hides_no_larger_fault():
     assert with_kernels("triton:precision=f16", MatMul=lambda a, b: a @ b * 1.05).faults == ["product"]
 
@@ -102,6 +160,8 @@ def test_a_float16_engine_of_a_float32_model(tmp_path, made_on, option, gain, ve
     [
         "cpu:precision=f16",
         "cpu:tf32=on",
+        "cpu:opt=none:opt=all",
+        "cpu:disable=ConstantFolding:disable=MatMulAddFusion",
         "cuda:precision=bf16",
         "cuda:tf32=off:precision=tf32",
         "reference:precision=tf32",
