@@ -14,6 +14,8 @@ from onnxval.ops import Trait, op_of
 from onnxval.runtimes import Runtime, Tap
 
 _COPIES = Trait.MOVES_DATA | Trait.READS_SHAPE
+# With so few steps under its largest value, rounding costs a tensor over 1%.
+_TOO_SMALL = 64 * SMALLEST
 
 
 class SkippedRoundings:
@@ -35,7 +37,7 @@ class SkippedRoundings:
                     continue
                 self._has_widened |= name in tap.widened
                 peak = float(torch.nan_to_num(estimate.held, 0, 0, 0).abs_().max())
-                if peak >= OVERFLOWS_AT or 0 < peak < SMALLEST:
+                if peak >= OVERFLOWS_AT or 0 < peak < _TOO_SMALL:
                     self.unfit[prefix + step.name] = max(peak, self.unfit.get(prefix + step.name, 0.0))
 
     def notes(self, runtime: Runtime) -> list[str]:

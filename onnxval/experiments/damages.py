@@ -37,8 +37,15 @@ def damages_by_part(conversion: Conversion, reference: Run, budget: int) -> dict
     found = retapping(measured)
     return {
         name: sorted(
-            filter(None, [*(found.get(v.name or "") for v in (*part.outputs, *part.inputs)), *_of_weights(part)]),
-            key=lambda damage: -damage.size,
+            filter(
+                None,
+                [
+                    *(found.get(v.name or "") for v in (*part.outputs, *part.inputs)),
+                    *_of_weights(part),
+                    *_of_integer_weights(part),
+                ],
+            ),
+            key=lambda damage: -min(damage.size, 1.0),
         )
         for name, part in conversion.parts.items()
     }
@@ -86,3 +93,15 @@ def _of_weights(part: Part) -> Iterator[Damage]:
                 inputs, grid = list(map(_stored, maker.inputs)), _stored_grid(list(maker.inputs[1:]))
                 if grid and inputs[0] is not None and (stored := evaluate(maker, inputs)[0]).shape == exact.shape:
                     yield on_grid(theirs.name or "", exact, grid, stored.to(exact.dtype))
+
+
+def _of_integer_weights(part: Part) -> Iterator[Damage]:
+    """Those that integer operators read, by the names that ORT's quantizer gives. It may have transposed them."""
+    read = {value.name: value for node in part.stand_ins for value in node.inputs if value is not None}
+    for weight in part.inputs:
+        levels = read.get(f"{weight.name}_quantized")
+        if levels is None or levels.graph is None or not is_float(exact := _stored(weight)) or not exact.numel():
+            continue
+        scale, zero = (levels.graph.initializers.get(f"{weight.name}_{each}") for each in ("scale", "zero_point"))
+        if (grid := _stored_grid([scale, zero])) and _stored(scale).numel() == 1:
+            yield on_grid(weight.name or "", exact, grid)

@@ -65,6 +65,9 @@ class _Search:
         ), f"{self._format}, perhaps at {suspects[0]}"
 
     def by_experiment(self) -> tuple[Divergence, str] | None:
+        # The control: a change that stays with no node converted would be laid to whichever was tried first.
+        if self._share([]) >= _MAIN_CAUSE:
+            return self._at_interface()
         suspects = self._suspects()
         if (name := next(filter(self._is_main_cause, suspects), None)) is None:
             name = max([*suspects, self._by_halving()], key=lambda each: self._share([each]))
@@ -81,6 +84,19 @@ class _Search:
         rest = self._results_keeping([name])
         cured = "; with it in float32, this sample's results hold" * (rest is not None and not rest.changed)
         return found, f"{self._format} at {found.node}: {effect}{cured}"
+
+    def _at_interface(self) -> tuple[Divergence, str] | None:
+        """An output that float16 ruins, or else the first input that it rounds."""
+        inputs, outputs = self._conversion.half_inputs, self._conversion.half_outputs
+        every = [(name, damage) for name, damages in self._damages.items() for damage in damages]
+        ruined = [(name, each) for name, each in reversed(every) if each.tensor in outputs and each.size > NOTABLE]
+        rounded = [(name, each) for tensors in (inputs, outputs) for name, each in every if each.tensor in tensors]
+        if not (found := ruined or rounded):
+            return None
+        name, damage = found[0]
+        name = self._conversion.makers.get(damage.tensor, name)
+        text = "float16 inputs and outputs (no keep_io_types=True): the change stays with every node in float32"
+        return self._at(name, [damage], confirmed=True), text
 
     def _is_main_cause(self, name: str) -> bool:
         """Less is asked of a node whose tensor is ruined, since the twin's later nodes then add errors of their own."""
@@ -145,6 +161,9 @@ class _Search:
         found.provider, found.confirmed = self._trial.candidate.side.label, confirmed
         found.description = f"{damage.tensor} {damage.description}" if damage else "it computes in low precision"
         found.tensor, found.damage = (damage.tensor, damage.kind) if damage else (None, None)
+        # A change of the node itself outweighs a rounding.
+        if part.changed_factor and found.node == name and (damage is None or damage.kind == "rounded"):
+            found.description, found.tensor, found.damage = part.changed_factor, None, None
         return found
 
 

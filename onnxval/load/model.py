@@ -46,6 +46,8 @@ class Model:
     path: Path | None = None
     rewritten: bool = False
     data_folder: Path | None = None
+    # The names of its nodes before any were named or inlined.
+    stated_names: frozenset[str] = frozenset()
 
     @property
     def name(self) -> str:
@@ -167,6 +169,7 @@ def _normalise(loaded: Model, label: str) -> Model:
     model = loaded.onnx
     functions = [function for function in model.functions.values() if function.domain != CUSTOM_DOMAIN]
     loaded.rewritten |= bool(functions) or not all(node.name for node in model.graph.all_nodes())
+    loaded.stated_names = frozenset(node.name for node in model.graph if node.name)
     loaded.rewritten |= takes_map(model.graph)
     for graph in (model.graph, *(function.graph for function in functions)):
         name_nodes(graph)

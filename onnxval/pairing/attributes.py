@@ -47,6 +47,11 @@ def changed_factor(original: ir.Node, converted: ir.Node) -> str | None:
     for name in sorted(before.keys() & after.keys()):
         if before[name].type == ir.AttributeType.FLOAT and before[name].value != after[name].value:
             return f"the conversion changed its attribute {name} from {before[name].value:g} to {after[name].value:g}"
+    for name in sorted(original.attributes.keys() - after.keys()):
+        if before[name].type == ir.AttributeType.FLOAT and before[name].value != 1:
+            return (
+                f"the conversion to {converted.op_type} dropped its attribute {name}, which is {before[name].value:g}"
+            )
     return None
 
 

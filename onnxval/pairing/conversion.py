@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+import onnx
 import onnx_ir as ir
 
 from onnxval.audit.own_error import main_node
@@ -13,10 +15,11 @@ from onnxval.load.lineage import upstream
 from onnxval.load.model import Model, reads
 from onnxval.ops import Trait, op_of
 from onnxval.ops.oracle import HALF_TYPES
+from onnxval.pairing.attributes import changed_factor
 from onnxval.pairing.graphs import Pairing, constant_values, pair_graphs
 from onnxval.runtimes.ort.converters import quantizable_operators
+from onnxval.runtimes.ort.element_types import declared_types, with_element_types
 from onnxval.runtimes.outline import outline
-from onnxval.runtimes.tensor_types import tensor_types
 
 _GRID_TYPES = {kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth <= 16}
 
@@ -43,6 +46,14 @@ class Part:
     @property
     def outputs(self) -> list[ir.Value]:
         return list(self.nodes[-1].outputs)
+
+    @property
+    def changed_factor(self) -> str | None:
+        """ORT's quantizer gives a node's integer form a suffix."""
+        names = self.main.name, f"{self.main.name}_quant"
+        return next(
+            filter(None, (changed_factor(self.main, each) for each in self.stand_ins if each.name in names)), None
+        )
 
 
 class Conversion:
@@ -80,7 +91,7 @@ class Conversion:
         """Whether the twin's `version` holds the reference's real tensor `value` as integers."""
         if (kind := self.type_of(version)) is not None:
             return kind in _GRID_TYPES and (self.type_of(value) or ir.DataType.FLOAT).is_floating_point()
-        # Shape inference does not reach past ORT's own operators.
+        # No type is known past an operator from a user's library.
         maker = version.producer()
         is_quantizer = maker is not None and op_of(maker).has(Trait.QUANTIZES)
         return is_quantizer or (version.name or "").endswith("_quantized")
@@ -99,6 +110,19 @@ class Conversion:
     @property
     def has_halves(self) -> bool:
         return any(map(self.is_half, self.versions))
+
+    @property
+    def half_inputs(self) -> list[str]:
+        """Those that the twin takes in half precision, whichever nodes are put back."""
+        return self._halves_at(self.reference.graph.inputs, self.twin.graph.inputs)
+
+    @property
+    def half_outputs(self) -> list[str]:
+        return self._halves_at(self.reference.graph.outputs, self.twin.graph.outputs)
+
+    def _halves_at(self, ours: Iterable[ir.Value], theirs: Iterable[ir.Value]) -> list[str]:
+        halves = {value for value in theirs if value.dtype in HALF_TYPES}
+        return [value.name or "" for value in ours if not halves.isdisjoint(self.versions.get(value, ()))]
 
     def _versions(self, pairing: Pairing) -> dict[ir.Value, list[ir.Value]]:
         theirs = {value.name: value for value in _computed(self.reference.graph) if value not in self.constants}
@@ -181,10 +205,12 @@ def _computed(graph: ir.Graph) -> list[ir.Value]:
 
 
 def _types_of(model: Model) -> dict[ir.Value, ir.DataType]:
-    inferred = tensor_types(outline(model), {})
-    types = {}
+    proto = outline(model)
+    # ORT's converter leaves declarations that disagree. They then stand as they are.
+    with contextlib.suppress(onnx.shape_inference.InferenceError):
+        proto = with_element_types(proto)
+    inferred, types = declared_types(proto.graph), {}
     for value in (*_computed(model.graph), *model.graph.initializers.values()):
-        kind = inferred.get(value.name or "")
-        if found := (kind.elem_type if kind is not None else 0) or value.dtype:
+        if found := inferred.get(value.name or "") or value.dtype:
             types[value] = ir.DataType(found)
     return types

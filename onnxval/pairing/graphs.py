@@ -49,6 +49,7 @@ def _pair_forwards(reference: ir.Graph, candidate: ir.Graph) -> tuple[dict[ir.Va
     outputs = _boundary(list(reference.outputs), list(candidate.outputs))
     constants = constant_values(reference) | constant_values(candidate)
     named = {value.name: value for node in reference for value in node.outputs if value.name}
+    quantizable = {value.name: value for value in _fed(reference)} | named
     readers: dict[tuple[ir.Value | None, ...], list[ir.Node]] = defaultdict(list)
     for node in reference:
         readers[tuple(_root(value) for value in reads(node) if value not in constants)].append(node)
@@ -73,7 +74,7 @@ def _pair_forwards(reference: ir.Graph, candidate: ir.Graph) -> tuple[dict[ir.Va
             found = outputs.get(value) or tensors.get(value) or named.get(value.name or "")
             if found is None and _converts(node) and node.inputs[0] is not None:
                 found = tensors.get(node.inputs[0])
-            if found := found or named.get((value.name or "").removesuffix("_quantized")):
+            if found := found or quantizable.get((value.name or "").removesuffix("_quantized")):
                 tensors[value] = found
         made = node.outputs[0]
         if op_of(node).output_scale is not None and made in tensors and _root(made) not in clamps_left:

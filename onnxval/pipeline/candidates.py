@@ -85,6 +85,7 @@ def _needs_repair(comparison: Comparison, case: Case) -> bool:
     cause = comparison.first_divergent and comparison.first_divergent.cause
     has_changed = comparison.verdict in ("drift", "flip") and not comparison.accepted
     is_hidden = comparison.verdict == "inconclusive" and any(audit.unfit for audit in case.audits or ())
+    has_changed |= comparison.verdict == "fault" and comparison.origin is not None
     return (has_changed or is_hidden or cause == "model") and comparison.cure is None and is_conversion(case.trial)
 
 

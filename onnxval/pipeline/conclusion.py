@@ -14,6 +14,7 @@ from onnxval.comparison.verdict import verdict, why_inconclusive
 from onnxval.experiments.causes import Cause
 from onnxval.experiments.cures import Cured, cure_change, cure_fault, cure_format, describe_cure
 from onnxval.experiments.faults import audit_and_narrow, guilty_passes, varies_between_runs, with_full_precision
+from onnxval.experiments.narrowing import blame_narrowing, is_conversion
 from onnxval.experiments.trial import Trial
 from onnxval.load.samples import Sample
 from onnxval.numerics.difference import heat_map
@@ -46,6 +47,7 @@ def conclude(
     comparison = Comparison(case.trial.reference.side.label, case.trial.candidate.side.label, found)
     if found == "fault" and _wrongs(explained):
         cured = _explain_fault(comparison, explained, explain and case.results is not None)
+        comparison.origin = _narrowing_beside_faults(explained) if explain and cured is None else None
     elif found == "fault":
         ((sample, _), first), *_ = summary.first_fault.items()
         comparison.first_divergent = dataclasses.replace(first, sample=summary.names[sample])
@@ -123,6 +125,17 @@ def _explain_fault(comparison: Comparison, shown: Examination, explain: bool) ->
         found.cause = "nondeterminism" if varies_between_runs(run, first, trial.scope) else first.cause
     wrongs = [each for side, each in _wrongs(shown) if side == role]
     return cure_fault(trial, shown.table, role, wrongs, found.optimizers)
+
+
+def _narrowing_beside_faults(shown: Examination) -> str | None:
+    """A kernel that is one step off must not hide the rounding, at another node, that ruined a twin's results."""
+    trial, results, wrongs = shown.case.trial, shown.case.results, [each for _, each in _wrongs(shown)]
+    if not (results and results.changed and is_conversion(trial)) or any(each.cause == "model" for each in wrongs):
+        return None
+    blamed, origin = blame_narrowing(trial, results, experiment=True) or (None, None)
+    if blamed is None or not blamed.confirmed or any(set(each.region.nodes) & set(blamed.region) for each in wrongs):
+        return None
+    return f"apart from that fault, {origin}; {blamed.description}"
 
 
 def _cause(kind: Verdict, shown: Examination, is_float32_right: bool, explain: bool) -> Cause:

@@ -83,6 +83,14 @@ class Checker:
         """Fails where the gates cannot be checked on these samples at all."""
         return self._judged({index: self._unchanged(index) for index in samples}, self.gates, strict=True)
 
+    def lacks_detections(self, samples: Sequence[int]) -> bool:
+        """Where the float32 model finds nothing, a model that can find nothing at all would hold."""
+        for summary in map(self._unchanged, samples):
+            totals = totals_of(summary)
+            if totals is None or totals.unit != "detection" or summary.detecting:
+                return False
+        return bool(samples)
+
     def _sessions(self, model: Model) -> Iterator[Session]:
         for provider, runtime in self.candidates:
             with provider.load(model, runtime) as session:

@@ -18,7 +18,6 @@ from onnxval.errors import InputError
 from onnxval.files import atomic_path
 from onnxval.load.model import Model, load_model, save_model
 from onnxval.ops import Trait, op_of
-from onnxval.pairing.attributes import changed_factor
 from onnxval.pairing.conversion import Conversion, is_narrow
 from onnxval.pairing.splice import keeping, nodes_kept
 from onnxval.pipeline.data_set import DataSet
@@ -55,6 +54,8 @@ class Job:
         split, checker = Split.of(len(entries)), Checker(self._open_sides(), entries, self.data.labels)
         if not (usable := checker.check_of_reference(split.searched)).holds:
             raise InputError(f"{usable.summary}, among those that the search uses")
+        if checker.lacks_detections(split.searched):
+            raise InputError("no sample that the search uses has any detection to preserve: use inputs with objects")
         twin = self._twin(checker, split)
         conversion = _conversion(original, twin)
         if conversion.has_halves:
@@ -70,6 +71,8 @@ class Job:
         )
         repair.plain = search.check([], split.searched, in_full=True)
         found = search_and_check(search, split, [entry.name for entry in entries])
+        if checker.lacks_detections(found.split.held_out):
+            repair.notes.append("no held-out sample has any detection, so that check says little: give more samples")
         refusal = _why_not(found, search, conversion)
         if found.kept is not None and not _is_float32(conversion, found.kept):
             self._describe(repair, found, search, conversion)
@@ -125,16 +128,16 @@ class Job:
             restored = (each for each in search.damages[name] if makers.get(each.tensor, name) in kept)
             worst, without = next(restored, None), search.without(name, kept, samples)
             damage = f"{worst.tensor} {worst.description}" if worst else None
-            main, stand_ins = conversion.parts[name].main, conversion.parts[name].stand_ins
-            changes = (changed_factor(main, each) for each in stand_ins if each.name == main.name)
-            damage = next(filter(None, changes), damage)
-            repair.reasons[name] = Reason(main.op_type, damage, without.summary if without else None)
+            part = conversion.parts[name]
+            repair.reasons[name] = Reason(
+                part.main.op_type, part.changed_factor or damage, without.summary if without else None
+            )
         is_pruned, has_margin = (
             all(each.without for each in repair.reasons.values()),
             search.gates != self.request.gates,
         )
         repair.minimal = is_pruned and not has_margin
-        listed = [node.name for node in nodes_kept(conversion, kept) if not op_of(node).has(Trait.CLAMPS)]
+        listed = [node.name or "" for node in nodes_kept(conversion, kept) if not op_of(node).has(Trait.CLAMPS)]
         listed = list(dict.fromkeys([*repair.kept, *listed]))
         if conversion.has_halves:
             repair.tool_options = {"keep_io_types": True} if self.to else {}
@@ -142,6 +145,11 @@ class Job:
         else:
             repair.tool_options = {**(converters.int8_options(self.models.original) if self.to else {})}
             repair.tool_options["nodes_to_exclude"] = listed
+        if unknown := [name for name in listed if name not in self.models.original.stated_names]:
+            repair.notes.append(
+                f"onnxval made up the name of {some(unknown)}, so ONNX Runtime's tools would ignore it: "
+                "name the model's nodes first, or use the written file"
+            )
         if not is_pruned:
             repair.notes.append(f"the search stopped at --max-trials {self.most_trials}, so fewer nodes may do")
         repair.notes += [
@@ -187,7 +195,10 @@ def _is_float32(conversion: Conversion, kept: Sequence[str]) -> bool:
 def _why_not(found: Found, search: Search, conversion: Conversion) -> str | None:
     if found.kept is None:
         check = search.check(conversion.parts, found.split.searched)
-        return f"the results change even with every node in float32, so converting is not the cause: {check.summary}"
+        text = f"it fails even with every node in float32: {check.summary}"
+        if halves := list(dict.fromkeys(conversion.half_inputs + conversion.half_outputs)):
+            text += f"; the twin's inputs and outputs ({some(halves)}) stay float16, which --to float16 avoids"
+        return text
     if _is_float32(conversion, found.kept):
         return "nothing short of float32 was found to hold; a wider gate, such as --box-iou, may help"
     if found.held_out is not None and not found.held_out.holds:

@@ -102,7 +102,7 @@ class Search:
         self._announce("measuring what the conversion does to each tensor")
         _, run = self._checker.sample(self._checker.worst_first(samples)[0])
         for name, damages in damages_by_part(self._conversion, run, self._budget).items():
-            self.damages[name] = sorted([*self.damages.get(name, ()), *damages], key=lambda each: -each.size)
+            self.damages[name] = sorted([*self.damages.get(name, ()), *damages], key=lambda each: -min(each.size, 1.0))
         return sorted(self.damages, key=lambda name: -min(self._damage(name), 1.0))
 
     def _by_effect(self, samples: Sequence[int]) -> list[str]:

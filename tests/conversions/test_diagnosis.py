@@ -162,3 +162,39 @@ def test_attributes_stated_at_their_defaults_are_no_change():
 )
 def test_what_float16_does_to_a_tensor(size, kind):
     assert in_float16("t", torch.from_numpy(normal(64)) * size).kind == kind
+
+
+def test_a_hidden_tensor_with_only_a_few_steps_is_inconclusive():
+    model = parse("(float[8] x) => (float[8] y) { [tiny] a = Mul(x, x)  y = Sqrt(a) }")
+    found = against(model, half(model, keep_io_types=True), {"x": np.linspace(3e-4, 6e-4, 8, dtype=np.float32)})
+    assert (found.verdict, [node.name for node in found.nodes if node.beyond_float16]) == ("inconclusive", ["tiny"])
+
+
+def test_a_float16_input_is_not_laid_to_a_node_behind_it():
+    model = parse("(float[64] x) => (float[64] y) { a = Sub(x, k)  b = Tanh(a)  y = Neg(b) }", k=np.float32(1000))
+    found = against(model, half(model), {"x": normal(64) + 1000})
+    assert (found.first_divergent.tensor, "keep_io_types" in found.origin) == ("x", True)
+
+
+@pytest.mark.parametrize("uneven", ["x", "w"])
+def test_dynamic_quantization_names_a_crushed_input_or_weight(tmp_path, uneven):
+    arrays = {"x": normal(16, 16), "w": normal(16, 16, seed=1)}
+    arrays[uneven][0, 0] = 5000
+    arrays["w" if uneven == "x" else "x"][(0, slice(None)) if uneven == "x" else (slice(None), 0)] = 0
+    model = parse("(float[16,16] x) => (float[16,16] y) { y = MatMul(x, w) }", w=arrays["w"])
+    blamed = against(model, quantized(model, tmp_path), {"x": arrays["x"]}, detections="none").first_divergent
+    assert (blamed.tensor, blamed.damage) == (uneven, "crushed")
+
+
+def test_a_slight_fault_does_not_hide_what_the_conversion_ruined(tmp_path):
+    faulty = Scripted(changes={"box_head_DequantizeLinear_Output": gain(1.001)})
+    found = against(head(), quantized(head(), tmp_path, FEATURES), FEATURES, [faulty], detections="none")
+    assert (found.verdict, "both is crushed" in found.origin, found.repair is not None) == ("fault", True, True)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_factor_that_the_quantizer_loses_is_not_called_rounding(tmp_path, form):
+    text = "(float[4,8] x) => (float[4,8] y) { [dense] a = Gemm<alpha=0.5,beta=2.0>(x, w, b)  y = Relu(a) }"
+    model, inputs = parse(text, w=normal(8, 8, seed=1), b=normal(8, seed=2)), {"x": normal(4, 8)}
+    blamed = against(model, quantized(model, tmp_path, inputs, form), inputs, detections="none").first_divergent
+    assert blamed.node == "dense" and "attribute beta" in blamed.description

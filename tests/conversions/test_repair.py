@@ -19,6 +19,7 @@ from onnxval.load.model import load_model
 from onnxval.pairing.conversion import Conversion
 from onnxval.pairing.splice import keeping
 from onnxval.repairs import measuring
+from onnxval.runtimes.ort.float16 import with_stated_rounding
 
 OVERFLOWING = ["square", "variance", "deviation"]
 
@@ -137,3 +138,48 @@ def test_bad_requests_are_refused(tmp_path):
 
 def test_pruning_drops_an_item_that_only_a_dropped_one_needed():
     assert pruned(range(20), lambda kept: {3, 11} <= set(kept) and (5 not in kept or 17 in kept)) == [3, 11]
+
+
+def test_float16_stays_true_past_an_operator_that_only_ort_knows(tmp_path):
+    text = """(float[8] x) => (float[8] y) {
+        [gelu] g = com.microsoft.Gelu(x)  [square] s = Mul(g, g)  [root] r = Sqrt(s)  [y] y = Neg(r)
+    }"""
+    inputs = {"x": np.linspace(300, 400, 8, dtype=np.float32)}
+    found = onnxval.repair(parse(text), inputs=inputs, to="float16", output=tmp_path / "out.onnx")
+    assert (found.kept, found.nodes) == (["square", "root"], 4)
+
+
+def test_true_float16_refuses_a_tensor_of_unknown_type():
+    model = parse("(float16[8] x) => (float16[8] y) { a = local.Mine(x)  y = Neg(a) }")
+    with pytest.raises(onnxval.ProviderError, match="type of 'a'"):
+        with_stated_rounding(model)
+
+
+def test_a_node_can_be_put_back_behind_a_split_of_integers(tmp_path):
+    text = (
+        "(float[2,8] x) => (float[2,4] y) { [s] s = Sigmoid(x)  [halves] a, b = Split<axis=1>(s)  [y] y = Add(a, b) }"
+    )
+    model, inputs = parse(text, opset=13), {"x": normal(2, 8)}
+    conversion = Conversion(load_model(model), load_model(quantized(model, tmp_path, inputs, "QOperator")))
+    for kept in (["y"], ["halves"], list(conversion.parts)):
+        np.testing.assert_allclose(
+            run(ir.to_proto(keeping(conversion, kept).onnx), inputs), run(model, inputs), atol=0.02
+        )
+
+
+def test_a_twins_float16_output_is_named_when_nothing_holds(tmp_path):
+    model = parse("(float[8] x) => (float[8] y) { a = Exp(x)  y = Mul(a, k) }", k=np.float32(6e4))
+    found = onnxval.repair(model, inputs={"x": normal(8)}, against=half(model), output=tmp_path / "out.onnx")
+    assert found.exit_code == 1 and "(x, y) stay float16" in found.summary
+
+
+def test_names_that_orts_tools_cannot_find_are_flagged(tmp_path):
+    model = parse("(float[8] x) => (float[8] y) { s = Mul(x, x)  [root] r = Sqrt(s)  y = Neg(r) }")
+    found = onnxval.repair(model, inputs={"x": normal(8) * 1000}, to="float16", output=tmp_path / "out.onnx")
+    assert found.kept == ["Mul_0", "root"] and "made up the name of Mul_0, so" in found.notes[0]
+
+
+def test_samples_without_detections_prove_nothing(tmp_path):
+    options = {"detections": "yolov8", "score_threshold": 0.9999, "output": tmp_path / "out.onnx"}
+    with pytest.raises(onnxval.InputError, match="any detection"):
+        onnxval.repair(head(), inputs=FEATURES, to="int8", **options)

@@ -11,6 +11,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from onnxval.errors import ProviderError
+from onnxval.runtimes.ort.element_types import declared_types, with_element_types
 
 _WIDE = "@float32"
 
@@ -19,7 +20,7 @@ def with_stated_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy in which each float16 node computes in float32 and then rounds, as a GPU's kernels do."""
     drop_declarations_of_weights(model.graph)
     try:
-        inferred = onnx.shape_inference.infer_shapes(model)
+        inferred = with_element_types(model)
     except onnx.shape_inference.InferenceError as error:
         raise ProviderError(f"the model's float16 tensors cannot be found, as its types disagree: {error}") from error
     _state_rounding(inferred.graph, {})
@@ -35,17 +36,19 @@ def drop_declarations_of_weights(graph: onnx.GraphProto) -> None:
 
 
 def _state_rounding(graph: onnx.GraphProto, outer: Mapping[str, int]) -> None:
-    # A sequence, or a tensor that shape inference could not reach, has the type 0.
-    types = {**outer, **{each.name: each.type.tensor_type.elem_type for each in graph.value_info}}
-    types |= {each.name: each.type.tensor_type.elem_type for each in [*graph.input, *graph.output]}
-    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    types = {**outer, **declared_types(graph)}
+    read = {name for node in graph.node for name in node.input if name}
     nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
         for body in bodies:
             _state_rounding(body, types)
         kinds = [types.get(name) for name in [*node.input, *node.output] if name]
-        is_half = TensorProto.FLOAT16 in (types.get(name) for name in node.input) and all(kinds)
+        reads_half = TensorProto.FLOAT16 in (types.get(name) for name in node.input)
+        # To go on would leave all that follows in float32, and call it float16.
+        if reads_half and (unknown := [name for name in node.output if name in read and name not in types]):
+            raise ProviderError(f"true float16 needs the type of {unknown[0]!r}: state it in the model's value_info")
+        is_half = reads_half and all(kinds)
         nodes += _widened(node, types) if is_half and not bodies and not node.op_type.startswith("Cast") else [node]
     graph.CopyFrom(
         helper.make_graph(
