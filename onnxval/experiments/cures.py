@@ -64,12 +64,15 @@ def cure_change(trial: Trial, table: NodeTable) -> Cured | None:
     return None
 
 
-def describe_cure(cured: Cured, trial: Trial, holds: Mapping[str, bool], changed: int) -> Cure:
-    """`holds` says, for those of the `changed` samples that it was run on, whether their results came back."""
+def describe_cure(cured: Cured, trial: Trial, holds: Mapping[str, bool], changed: int, sample: str | None) -> Cure:
+    """`holds` says, for those of the `changed` samples that it was run on, whether their results came back.
+
+    `sample` names the trial's sample, if there are others.
+    """
     runtime, uncured = cured.remedy.runtime, [name for name, is_back in holds.items() if not is_back]
     assert runtime is not None
     if changed == len(holds) <= 1 and not uncured:
-        effect = _recovered(cured.results)
+        effect = _recovered(cured.results) + f" in {sample}" * (sample is not None)
     elif len(holds) == changed and not uncured:
         effect = f"{'both' if changed == 2 else f'all {changed:,}'} changed samples then match"
     else:
@@ -80,12 +83,12 @@ def describe_cure(cured: Cured, trial: Trial, holds: Mapping[str, bool], changed
     return Cure(str(runtime), f"{cured.remedy.action}; {effect}", code, len(holds), uncured)
 
 
-def cure_format(trial: Trial, table: NodeTable) -> Cure | None:
+def cure_format(trial: Trial, table: NodeTable, sample: str | None) -> Cure | None:
     """For results that hold, where a side chose a half type unasked and its nodes were found Right in float32."""
     for role, run in reversed(list(enumerate(trial.runs))):
         is_unasked = table.format_of(role) in ("f16", "bf16") and "precision" not in run.runtime.options
         if is_unasked and (cured := _tried(trial, role, _in_float32(run.runtime, table.format_of(role)))):
-            return describe_cure(cured, trial, {}, 0)
+            return describe_cure(cured, trial, {}, 0, sample)
     return None
 
 

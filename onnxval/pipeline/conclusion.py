@@ -60,7 +60,7 @@ def conclude(
         if explain and case.results.changed and case.audits is not None:
             cured = cure_change(case.trial, explained.table)
         elif found == "precision" and is_float32_right:
-            comparison.cure = cure_format(case.trial, explained.table)
+            comparison.cure = cure_format(case.trial, explained.table, _name_in_set(case, summary))
     if comparison.first_divergent is not None and comparison.first_divergent.sample is None:
         comparison.first_divergent.sample = case.sample.name
     origins = {} if cured is None else _check_cure(comparison, cured, summary, case, case_of)
@@ -69,6 +69,10 @@ def conclude(
     _add_summary(comparison, summary, shown, origins)
     comparison.summary = _headline(comparison, summary, shown)
     return comparison
+
+
+def _name_in_set(case: Case, summary: Summary) -> str | None:
+    return case.sample.name if len(summary.names) > 1 else None
 
 
 def _check_cure(
@@ -85,7 +89,7 @@ def _check_cure(
             results = cured.results_on(case.trial)
             holds[sample] = results is not None and not results.changed
     by_name = {summary.names[sample]: holds[sample] for sample in sorted(holds)}
-    comparison.cure = describe_cure(cured, first.trial, by_name, len(summary.changed))
+    comparison.cure = describe_cure(cured, first.trial, by_name, len(summary.changed), _name_in_set(first, summary))
     return {sample: cured.remedy.cause for sample in holds if holds[sample] and cured.remedy.cause}
 
 

@@ -63,11 +63,11 @@ def describe_coverage(coverage: Coverage, is_cleared: bool = False) -> str:
         return f"the nodes on {samples}; on another, judging failed"
     if not coverage.judged and coverage.nodes:
         return "no node: only the results were compared, so a wrong kernel may go unseen"
-    parts = [f"{nodes} on {samples}"]
+    parts = [f"{nodes} on {samples}" if coverage.samples_judged else f"{nodes}; no sample could be judged in full"]
     if is_cleared and coverage.judged:
         is_whole = (coverage.judged, coverage.samples_judged) == (coverage.nodes, coverage.samples)
         parts.append("no kernel is wrong" if is_whole else "none is wrong there")
-    if coverage.samples_judged < coverage.samples:
+    if 0 < coverage.samples_judged < coverage.samples:
         parts.append("of the other samples, only the results (--inspect all checks their nodes too)")
     if coverage.agreed:
         parts.append(f"{count(coverage.agreed, 'unchecked node')} gave equal bits on both sides, which proves nothing")

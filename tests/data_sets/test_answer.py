@@ -36,6 +36,11 @@ def test_the_headline_counts_every_sample():
     assert len(lines) <= 24 and max(map(len, lines)) < 200
 
 
+def test_a_cure_that_was_checked_on_one_sample_names_it():
+    (found,) = compare(list(map(sample, scenes(close=(3,))))).comparisons
+    assert found.cure.description == "turns TF32 off; all 3 detections match in sample 3"
+
+
 def test_a_set_that_holds_counts_all_its_detections():
     (found,) = compare(list(map(sample, scenes(close=())))).comparisons
     assert found.summary == "the results hold in all 10 samples: all 20 detections match"

@@ -77,3 +77,4 @@ def test_long_code_is_broken_where_it_still_runs():
 def test_coverage_tells_a_failure_on_one_sample_from_no_judging():
     assert describe_coverage(Coverage(5, 0, 0, 40, 39)) == "the nodes on 39 of 40 samples; on another, judging failed"
     assert describe_coverage(Coverage(5, 0, 0, 1, 1)).startswith("no node")
+    assert describe_coverage(Coverage(5, 4, 0, 1, 0)) == "4 of 5 nodes; no sample could be judged in full"
