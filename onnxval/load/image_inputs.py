@@ -19,7 +19,7 @@ from onnxval.load.random_inputs import companion
 from onnxval.load.recipe import Recipe
 from onnxval.load.shapes import complete_shapes
 
-STRIDE = 32
+USUAL_STRIDE = 32
 LONGEST_SIDE = 1280
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -28,7 +28,7 @@ class ImageInputs:
     def __init__(self, model: Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe | None):
         self._model, self._shapes = model, shapes
         spec, self._axes = _image_input(model, shapes)
-        self._name = spec.name
+        self._name, self._stride = spec.name, _stride(model)
         self._dtype = spec.dtype or np.dtype(np.float32)
         self._shape: Shape = shapes.get(spec.name) or spec.shape or ()
         self.recipe = self._suited(recipe or Recipe())
@@ -36,7 +36,7 @@ class ImageInputs:
         if not self.recipe.size and not all(isinstance(self._shape[axis], int) for axis in self._axes[1:]):
             self.notes.append(
                 f"the model leaves the image size open: each keeps its own, at most {LONGEST_SIDE} a side and "
-                f"rounded to a multiple of {STRIDE}; fix it with --preprocess size=HxW"
+                f"rounded to a multiple of {self._stride}; fix it with --preprocess size=HxW"
             )
         if others := [other.name for other in model.inputs if other.name != spec.name]:
             self.notes.append(f"filled {quoted(others)} to suit the image")
@@ -79,7 +79,7 @@ class ImageInputs:
             ratio = height / rows
         elif isinstance(width, int):
             ratio = width / columns
-        rows, columns = (max(1, round(side * ratio / STRIDE)) * STRIDE for side in (rows, columns))
+        rows, columns = (max(1, round(side * ratio / self._stride)) * self._stride for side in (rows, columns))
         return height if isinstance(height, int) else rows, width if isinstance(width, int) else columns
 
     def _companions(self, image_shape: tuple[int, ...], size: tuple[int, int]) -> dict[str, Value]:
@@ -99,6 +99,12 @@ class ImageInputs:
                     "give all inputs in .npz files, or with --data-loader-script"
                 )
         return arrays
+
+
+def _stride(model: Model) -> int:
+    """What the sides of an image must be a multiple of. Ultralytics' exporter states it."""
+    stated = model.onnx.metadata_props.get("stride", "")
+    return int(stated) if stated.isdecimal() and 0 < int(stated) <= LONGEST_SIDE else USUAL_STRIDE
 
 
 def _image_input(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> tuple[TensorSpec, tuple[int, int, int]]:

@@ -139,3 +139,12 @@ def test_picture_undoes_the_recipe(recipe, known):
     png = base64.b64decode(picture(arrays, recipe if known else None))
     np.testing.assert_array_equal(Image.open(io.BytesIO(png)), RGB)
     assert picture({"tokens": np.zeros((1, 16, 384)), "many": [RGB]}) is None
+
+
+@pytest.mark.parametrize(("stated", "size"), [("64", (64, 192)), ("0", (96, 160)), ("[8, 16]", (96, 160))])
+def test_an_open_size_is_a_multiple_of_the_stated_stride(tmp_path, stated, size):
+    Image.new("RGB", (170, 90)).save(tmp_path / "photo.png")
+    model = parse("(float[1,3,h,w] x) => (float[] y) { y = Identity(x) }")
+    model.metadata_props.add(key="stride", value=stated)
+    (sample,) = open_samples(load_model(model), tmp_path)
+    assert sample.arrays["x"].shape[2:] == size
