@@ -179,10 +179,14 @@ def _conversion(original: Model, twin: Model) -> Conversion:
         try:
             original = load_model(onnx.version_converter.convert_version(ir.to_proto(original.onnx), theirs))
         except (RuntimeError, onnx.version_converter.ConvertError) as error:
-            raise InputError(f"{original.name} cannot be brought from opset {ours} to the twin's {theirs}") from error
+            raise InputError(
+                f"{original.name} cannot be brought from opset {ours} to the second model's {theirs}"
+            ) from error
     conversion = Conversion(original, twin)
     if not conversion.parts:
-        raise InputError(f"no node of {original.name} is quantized or in half precision in the twin: nothing to repair")
+        raise InputError(
+            f"no node of {original.name} is quantized or in half precision in the second model: nothing to repair"
+        )
     return conversion
 
 
@@ -197,7 +201,7 @@ def _why_not(found: Found, search: Search, conversion: Conversion) -> str | None
         check = search.check(conversion.parts, found.split.searched)
         text = f"it fails even with every node in float32: {check.summary}"
         if halves := list(dict.fromkeys(conversion.half_inputs + conversion.half_outputs)):
-            text += f"; the twin's inputs and outputs ({some(halves)}) stay float16, which --to float16 avoids"
+            text += f"; the second model's inputs and outputs ({some(halves)}) stay float16, which --to float16 avoids"
         return text
     if _is_float32(conversion, found.kept):
         return "nothing short of float32 was found to hold; a wider gate, such as --box-iou, may help"

@@ -66,7 +66,7 @@ def render(report: Report) -> str:
 
 def _twin_named(comparison: Comparison) -> Comparison:
     """Both models often run on one provider, whose label alone would not tell the sides apart."""
-    return dataclasses.replace(comparison, candidate=f"twin on {comparison.candidate}")
+    return dataclasses.replace(comparison, candidate=f"the second model on {comparison.candidate}")
 
 
 def _status_counts(comparison: Comparison) -> list[tuple[str, int]]:

@@ -78,7 +78,7 @@ def test_worst_verdict_leads_and_is_explained():
     facts += ["score 0.50003", "1510 ULPs"]
     places = [page.text.index(fact) for fact in [*facts, "Own error", "NaN or infinite", "Every judged node"]]
     assert places == sorted(places)
-    assert "cpu vs twin on triton" in page.text
+    assert "cpu vs the second model on triton" in page.text
 
 
 def test_boxes_lie_on_the_picture():
