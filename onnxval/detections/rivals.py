@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from onnxval.detections.outcome import Outcome, Values
 from onnxval.detections.sets import SetReader
 
-_MOST_FLAGS_SHOWN = 2
+_MOST_FLAGS_SHOWN = 3
 
 
 @dataclass

@@ -159,7 +159,7 @@ def test_class_names_come_from_the_metadata_and_stay_text(outcome_of):
     assert change.description.startswith("c ow (class 2) at (80, 40, 104, 80)")
 
 
-def test_two_readings_are_both_checked_and_the_flags_named(outcome_of):
+def test_rival_readings_are_all_checked_and_the_flags_named(outcome_of):
     def head(score):
         boxes, scores = dense([DOG, (*COW[:4], score, 2)])
         # The dog's first column may be its objectness or another class's score. The cow's is too low for a box.
@@ -167,7 +167,18 @@ def test_two_readings_are_both_checked_and_the_flags_named(outcome_of):
 
     report = outcome_of(head(0.8), head(0.1)).report
     assert report.dropped == 1
-    assert "2 readings fit" in report.assumed and "--detections yolov8 (shown) or yolov5" in report.assumed
+    assert "3 readings fit" in report.assumed and "--detections yolov8 (shown) or yolov5 or yolox" in report.assumed
+
+
+def test_a_decoded_yolox_is_not_taken_for_yolov5_in_silence(outcome_of):
+    def head(score):
+        boxes, scores = dense([DOG, (*COW[:4], score, 2)])
+        objectness = scores.max(axis=1, keepdims=True)
+        return {"output": batch(boxes, objectness, scores / objectness)}
+
+    report = outcome_of(head(0.301), head(0.299)).report
+    assert report.dropped == 1
+    assert "--detections yolox (shown) or yolov5" in report.assumed
 
 
 @pytest.mark.parametrize("metadata", [finished("pose"), None])

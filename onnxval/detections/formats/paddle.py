@@ -42,9 +42,8 @@ class Levels(Queries):
 
     def __post_init__(self) -> None:
         self.outputs = [name for level in self.levels for name in level]
-        self.assumed = (
-            f"picodet: {self.classes} class scores and the distances to a box's sides, at {len(self.levels)} strides"
-        )
+        scores = f"{self.classes} class score{'s' * (self.classes != 1)}"
+        self.assumed = f"picodet: {scores} and the distances to a box's sides, at {len(self.levels)} strides"
 
     def boxes_and_scores(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> tuple[Array, Array]:
         try:

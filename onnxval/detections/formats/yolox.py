@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from onnxval.detections.formats.base import Format, FormatSpec, Precedence, grid_cells
-from onnxval.detections.formats.heads import Head, head_views
+from onnxval.detections.formats.heads import Head, HeadView, head_views
 from onnxval.detections.postprocessing import Postprocessing
 from onnxval.detections.rows import MAX_DETECTIONS, FormatMismatch
 from onnxval.detections.sample_run import SampleRun, within
@@ -35,10 +35,21 @@ def recognise(run: SampleRun) -> Iterator[Format]:
     for view in head_views(run):
         boxes = view.table[:, :4]
         if np.nanmedian(np.abs(boxes[:, :2])) > _LARGEST_OFFSET:
-            # Exported with --decode_in_inference, it cannot be told from YOLOv5.
-            yield from view.readings("yolox", objectness=True, cuts=_CUTS) if run.asked else ()
+            if run.asked or _may_be_decoded(view):
+                heads = view.readings("yolox", objectness=True, cuts=_CUTS)
+                yield from (head for head in heads if run.asked or not head.task.width)
         elif run.asked or (view.scores.shape[1] == view.table.shape[1] - 4 and not within(boxes, 0, 1)):
             yield from view.readings("yolox", objectness=True, cuts=_CUTS, kind=GridHead)
+
+
+def _may_be_decoded(view: HeadView) -> bool:
+    """Exported with --decode_in_inference it has YOLOv5's columns, but one row for each cell where that has three."""
+    return (
+        view.holds_boxes()
+        and view.has_objectness() is not False
+        and not view.has_constant_objectness()
+        and grid_cells(view.run.inputs, view.anchors) is not None
+    )
 
 
 YOLOX = FormatSpec("yolox", "a head [B, N, 5 + classes] with scores from 0 to 1", recognise, Precedence.HEADS)
