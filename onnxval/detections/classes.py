@@ -15,7 +15,17 @@ from onnxval.report import Change, Detection, DetectionReport
 
 _PLAIN_NAME = r"^(out(put)?s?|results?|pred(iction)?s?|scores?)[\W_]*\d*$"
 _OTHER_NAME = f"emb|feat|proj|hidden|latent|encod|descr|vec|repr|pooler|landmark|keypoint|coord|regress|{BOX_NAME}"
-_PRODUCTS = {"Gemm", "MatMul", "Conv", "QGemm", "QLinearMatMul", "QLinearConv", "MatMulInteger", "MatMulNBits"}
+_PRODUCTS = {
+    "Gemm",
+    "MatMul",
+    "Conv",
+    "QGemm",
+    "QLinearMatMul",
+    "QLinearConv",
+    "MatMulInteger",
+    "MatMulNBits",
+    "MatMulBnb4",
+}
 _GLOBAL_POOLS = {"GlobalAveragePool", "GlobalMaxPool", "QLinearGlobalAveragePool"}
 _BIAS_OR_SCALE = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "QLinearAdd"}
 _SATURATING = "Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Relu", "Clip", "Sign", "Floor", "Ceil", "Round"

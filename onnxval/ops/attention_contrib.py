@@ -156,6 +156,7 @@ def group_query_attention(
     sin: Any = None,
     positions: Tensor | None = None,
     attention_bias: Bounded | None = None,
+    head_sink: Bounded | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -167,7 +168,8 @@ def group_query_attention(
     softcap: float = 0.0,
 ) -> tuple[Bounded, ...]:
     """Each row of the batch has its own number of keys, at the start of a cache that may be longer."""
-    require(smooth_softmax != 1, "a smooth softmax")
+    if head_sink is None and smooth_softmax == 1:
+        head_sink = q.exact(q.value.new_zeros(num_heads))
     if k is None:
         q, k, v = split_heads(q, num_heads + 2 * kv_num_heads).split([num_heads, kv_num_heads, kv_num_heads], 1)
     q, k, v = split_heads(q, num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
@@ -188,10 +190,19 @@ def group_query_attention(
         distances = key_distances(query, key, start)
         allowed = (distances <= 0) & (distances > (-local_window_size if local_window_size >= 0 else -math.inf))
         bias = attention_bias and attention_bias[row % attention_bias.shape[0], ..., : key.shape[2]]
-        y, _ = attend(query, key, value, additive(allowed, q) + bias, scale, softcap)
+        y, _ = attend(query, *_with_sink(key, value, additive(allowed, q) + bias, head_sink), scale, softcap)
         y = merge_heads(y.open_where(places.mT > last))
         rows.append([y, *(_cache(x, capacity, last) for x in (key, value))])
     return tuple(joined(parts, 0) for parts in zip(*rows, strict=True))
+
+
+def _with_sink(k: Bounded, v: Bounded, bias: Bounded, sink: Bounded | None) -> tuple[Bounded, Bounded, Bounded]:
+    """A sink is one more key, with a fixed score for each head and a value of zero."""
+    if sink is None:
+        return k, v, bias
+    rows = 1, sink.shape[0], bias.shape[-2], -1
+    k, v = (x.moved(lambda x: pad_ends(x, [0, 0], [1, 0])) for x in (k, v))
+    return k, v, joined([x.moved(lambda x: x.expand(rows)) for x in (bias, sink[:, None, None])], 3)
 
 
 def _cache(x: Bounded, capacity: int, last: int) -> Bounded:

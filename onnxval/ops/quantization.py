@@ -49,6 +49,16 @@ RESCALED = 8 * UNIT
 # Fused kernels fold the zero points into a constant, which leaves an error that does not shrink with the result.
 FUSED_STEPS = 2.0**-10
 
+_FP4 = 0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4
+_NF4 = (
+    *(-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1),
+)
+# What each of bitsandbytes' 4-bit codes stands for, by MatMulBnb4's quant_type.
+_BNB4_LEVELS: dict[int, tuple[float, ...]] = {0: (*_FP4, *(-level for level in _FP4)), 1: _NF4}
+
 
 @dataclass(frozen=True)
 class Steps:
@@ -216,6 +226,21 @@ def n_bit_weights(
     return weights.mul_(scales.reshape(N, -1)[:, blocks])
 
 
+def matmul_bnb4(
+    a: Tensor, b: Tensor, absmax: Tensor, *, K: int, N: int, block_size: int, quant_type: int, transB: int = 1
+) -> Tensor:
+    require(transB == 1, "weights that are not transposed")
+    return a @ bnb4_weights(b, absmax, K=K, N=N, block_size=block_size, quant_type=quant_type).T
+
+
+def bnb4_weights(b: Tensor, absmax: Tensor, *, K: int, N: int, block_size: int, quant_type: int) -> Tensor:
+    """The [N, K] weights of a MatMulBnb4. A byte's high half comes first, and blocks run on across rows."""
+    require(quant_type in _BNB4_LEVELS, f"quant_type={quant_type}")
+    levels = torch.tensor(_BNB4_LEVELS[quant_type], dtype=torch.float32).to(absmax)
+    codes = torch.stack([b >> 4, b & 15], -1).flatten()[: N * K]
+    return (levels[codes.int()] * absmax.flatten().repeat_interleave(block_size)[: N * K]).reshape(N, K)
+
+
 def gather_block_quantized(
     data: Any,
     indices: Tensor,
@@ -357,6 +382,12 @@ def _n_bit_allowance(call: Call) -> Estimate:
     return product if call.optional(5) is None else call.step(ADD, product, call[5])
 
 
+def _bnb4_allowance(call: Call) -> Estimate:
+    layout = {name: call.attributes[name] for name in ("K", "N", "block_size", "quant_type")}
+    unpacked = bnb4_weights(call.held(1), call.held(2), **layout)
+    return call.step(MATMUL, call[0], call.result(unpacked.T, relative=call.units(2)))
+
+
 def _scale_of_each_element(node: ir.Node, side: Observed) -> Array:
     layout = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
     return to_numpy(spread(to_torch(side.inputs[1]), to_torch(widen(side.inputs[0])), *layout))
@@ -419,5 +450,6 @@ OPS = [
         allowance=_gathered_allowance,
         traits=Trait.QUANTIZED,
     ),
+    Op("MatMulBnb4", matmul_bnb4, domain=MICROSOFT, allowance=_bnb4_allowance, traits=Trait.QUANTIZED),
     Op("MatMulNBits", matmul_n_bits, domain=MICROSOFT, allowance=_n_bit_allowance, traits=Trait.QUANTIZED),
 ]

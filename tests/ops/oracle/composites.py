@@ -51,10 +51,11 @@ def packed_attention(*more, length=6, hidden=64, **attributes):
     return one_node(MS + "Attention", *inputs, *more, num_heads=hidden // 16, **attributes)
 
 
-def grouped(length, past, last_keys, rotary=False, **attributes):
+def grouped(length, past, last_keys, rotary=False, sinks=None, **attributes):
     inputs = [real(len(last_keys), length, heads * 16) for heads in (4, 2, 2)]
     inputs += [real(len(last_keys), 2, past, 16) for _ in "kv"] + [i32(*last_keys), np.int32(max(last_keys) + 1)]
     inputs += [real(20, 8), real(20, 8)] * rotary
+    inputs = inputs if sinks is None else [*inputs, None, None, sinks]
     return one_node(
         MS + "GroupQueryAttention", *inputs, outputs=3, num_heads=4, kv_num_heads=2, do_rotary=int(rotary), **attributes
     )
@@ -141,6 +142,8 @@ NODES = {
     "MultiHeadAttention, across": multi_head(ROWS, heads(9), heads(9)),
     "GroupQueryAttention, prompt": grouped(6, 0, [5, 3], rotary=True, local_window_size=3),
     "GroupQueryAttention, one token": grouped(1, 7, [7, 4], rotary=True, rotary_interleaved=1, softcap=3.0),
+    "GroupQueryAttention, smooth": grouped(6, 0, [5, 3], rotary=True, smooth_softmax=1),
+    "GroupQueryAttention, sinks": grouped(1, 7, [7, 4], rotary=True, sinks=real(4), softcap=3.0),
     "SkipLayerNormalization": one_node(MS + "SkipLayerNormalization", ROWS, real(6, 32), ROW, -ROW, real(32)),
     "SkipSimplifiedLayerNormalization": one_node(MS + "SkipSimplifiedLayerNormalization", ROWS, real(2, 6, 32), ROW),
     "SimplifiedLayerNormalization": one_node("SimplifiedLayerNormalization", ROWS, ROW),
@@ -189,6 +192,7 @@ NODES = {
         MS + "MatMulIntegerToFloat", levels(6, 32), WEIGHTS, SCALE, real(96), np.uint8(99), None, real(96)
     ),
     "DynamicQuantizeMatMul": one_node(MS + "DynamicQuantizeMatMul", ROWS, WEIGHTS, SCALE, np.int8(3), real(96)),
+    "MatMulBnb4": one_node(MS + "MatMulBnb4", ROWS, levels(128), real(16), K=32, N=8, block_size=16, quant_type=1),
     "MatMulNBits": one_node(MS + "MatMulNBits", ROWS, levels(8, 2, 8), real(16), K=32, N=8, block_size=16),
     "GatherBlockQuantized": one_node(MS + "GatherBlockQuantized", levels(10, 16), IDS, real(10, 2), block_size=16),
     "DeformConv": one_node(

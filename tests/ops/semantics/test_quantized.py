@@ -90,6 +90,12 @@ def test_results_that_stay_real(device):
     assert_like_ort(device, "DequantizeLinear", blocks.astype(ml_dtypes.int4), normal(3, 3), opset=21, block_size=4)
 
 
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_matmul_bnb4(device, quant_type):
+    inputs = normal(2, 3, 21), levels(53), normal(7, seed=1)
+    assert_like_ort(device, "MatMulBnb4", *inputs, K=21, N=5, block_size=16, quant_type=quant_type, **MICROSOFT)
+
+
 @pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "packed"), (4, "float"), (8, "packed")])
 def test_matmul_n_bits(device, bits, zeros):
     zero_points = {None: None, "packed": levels(5, -(-3 * bits // 8), seed=1), "float": normal(5, 3) + 8}[zeros]
