@@ -155,6 +155,8 @@ def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None
     is_users = any(node.name == divergent.node and node.ran_on == "user" for node in comparison.nodes)
     is_fused, region = len(divergent.region) > 1, _names(divergent.region, limit and 6)
     where = "in the second model" if divergent.cause == "model" else f"on {divergent.provider}"
+    if divergent.cause == "kernel" and _is_wrong_on_both(comparison, divergent):
+        where = "on both sides"
     where += f", in {divergent.sample}" if comparison.samples.total > 1 else ""
     if is_users and is_fused:
         whose = "your fused"
@@ -173,6 +175,12 @@ def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None
         else "the runtime's optimizer: no single set of passes was found",
     }
     yield "why", (divergent.diagnosis or causes.get(divergent.cause, divergent.cause)) + _doubt(divergent)
+
+
+def _is_wrong_on_both(comparison: Comparison, divergent: Divergence) -> bool:
+    """To name one side alone would clear the other."""
+    node = next((node for node in comparison.nodes if node.name == divergent.node), None)
+    return node is not None and all(own is not None and own.outside for own in (node.own, node.reference_own))
 
 
 def _other_faults(comparison: Comparison, divergent: Divergence, limit: int | None) -> Iterator[Row]:
