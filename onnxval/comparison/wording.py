@@ -31,8 +31,8 @@ def percent(share: float) -> str:
     return f"{text.removesuffix('.0')}%"
 
 
-def some(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def some(names: Sequence[str], most: int | None = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if most and len(names) > most else "")
 
 
 def of_failure(failure: Failure) -> str:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 from onnxval.arithmetic import FORMATS
-from onnxval.comparison.wording import count
+from onnxval.comparison.wording import count, some
 from onnxval.report import Change, Comparison, Divergence, NodeReport, Report
 from onnxval.views import data_set, exports
 from onnxval.views.text import describe_coverage
@@ -44,7 +44,7 @@ def outcome(report: Report, comparison: Comparison) -> str:
 def run_rows(report: Report, limit: int | None) -> list[Row]:
     """What holds for all comparisons."""
     rows = [(label, _provider(info)) for label, info in report.providers.items() if info]
-    rows += _some([("note", note) for note in report.notes], limit and 2 * limit, "notes")
+    rows += _first_rows([("note", note) for note in report.notes], limit and 2 * limit, "notes")
     passing = [
         each for each in report.comparisons if each.accepted or each.verdict in ("identical", "rounding", "precision")
     ]
@@ -83,7 +83,7 @@ def _comparison_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]
         yield from _fault_rows(comparison, divergent, limit) if divergent.module is None else ()
         yield from exports.module_rows(comparison, limit)
         yield from _other_faults(comparison, divergent, limit)
-    yield from _some([("unreadable", reason) for reason in samples.unreadable.values()], limit, "files")
+    yield from _first_rows([("unreadable", reason) for reason in samples.unreadable.values()], limit, "files")
     yield from (("gate", data_set.describe_gate(gate)) for gate in comparison.gates)
     changes = comparison.detections.changes if comparison.detections else []
     told = changes[: limit and 1 if is_set else limit]
@@ -91,7 +91,7 @@ def _comparison_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]
     if shown := next((each for each in comparison.changed_samples if is_set and each.name == samples.shown), None):
         yield "worst", data_set.describe_worst(shown)
     if not (shown and limit):
-        yield from _some([(data_set.KINDS[each.kind], each.description) for each in changes], limit, "changes")
+        yield from _first_rows([(data_set.KINDS[each.kind], each.description) for each in changes], limit, "changes")
     if comparison.cure is not None:
         yield "fix", f"use {comparison.cure.provider}, which {comparison.cure.description} (checked)"
         yield from (("python", line) for line in (comparison.cure.session_code or "").splitlines())
@@ -103,7 +103,7 @@ def _comparison_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]
     yield from data_set.figures(comparison, limit)
     near = [("near miss", f"{flip.node}: {flip.description}") for flip in comparison.near_flips]
     if comparison.verdict != "fault" and not (limit and is_set and samples.changed):
-        yield from _some(near, limit and 1, "decisions that nearly flipped")
+        yield from _first_rows(near, limit and 1, "decisions that nearly flipped")
     if limit is None:
         yield from (("flip", f"{flip.node}: {flip.description}") for flip in comparison.flips)
     yield from _closing_rows(comparison, limit)
@@ -153,7 +153,7 @@ def _proof(comparison: Comparison) -> str:
 
 def _fault_rows(comparison: Comparison, divergent: Divergence, limit: int | None) -> Iterator[Row]:
     is_users = any(node.name == divergent.node and node.ran_on == "user" for node in comparison.nodes)
-    is_fused, region = len(divergent.region) > 1, _names(divergent.region, limit and 6)
+    is_fused, region = len(divergent.region) > 1, some(divergent.region, limit and 6)
     where = "in the second model" if divergent.cause == "model" else f"on {divergent.provider}"
     if divergent.cause == "kernel" and _is_wrong_on_both(comparison, divergent):
         where = "on both sides"
@@ -190,14 +190,14 @@ def _other_faults(comparison: Comparison, divergent: Divergence, limit: int | No
     else:
         others, where = comparison.faults, ""
     if others := [name for name in others if name not in divergent.region or divergent.module is not None]:
-        yield "also wrong", _names(_by_region(others, comparison.nodes, limit and 4), limit and 6) + where
+        yield "also wrong", some(_by_region(others, comparison.nodes, limit and 4), limit and 6) + where
 
 
 def _by_region(names: list[str], nodes: list[NodeReport], limit: int | None) -> list[str]:
     """Nodes that were judged only together are named together."""
     blamed = set(names)
     regions = {node.name: node.region for node in nodes if len(node.region) > 1 and blamed.issuperset(node.region)}
-    return list(dict.fromkeys(f"fused ({_names(regions[name], limit)})" if name in regions else name for name in names))
+    return list(dict.fromkeys(f"fused ({some(regions[name], limit)})" if name in regions else name for name in names))
 
 
 def _closing_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
@@ -212,9 +212,9 @@ def _closing_rows(comparison: Comparison, limit: int | None) -> Iterator[Row]:
         is_assumed = any(own and own.undeclared for each in comparison.nodes for own in (each.own, each.reference_own))
         is_cleared = not (comparison.faults or comparison.doubts or comparison.failure or is_assumed)
         yield "checked", describe_coverage(comparison.coverage, is_cleared)
-    yield from _some([("not judged", text) for text in comparison.not_inspected], limit, "reasons")
+    yield from _first_rows([("not judged", text) for text in comparison.not_inspected], limit, "reasons")
     told = comparison.first_divergent and comparison.first_divergent.diagnosis
-    yield from _some([("note", text) for text in comparison.notes if text != told], limit, "notes")
+    yield from _first_rows([("note", text) for text in comparison.notes if text != told], limit, "notes")
     if samples.total > 1 and comparison.verdict in ("flip", "drift") and not comparison.gates:
         yield "note", f"any change fails; to allow some, set {data_set.suggested_gates(comparison)}"
     elif comparison.verdict in ("flip", "drift") and _only_define_changes(comparison):
@@ -241,12 +241,7 @@ def _node_counts(nodes: list[NodeReport], is_brief: bool) -> Iterator[Row]:
         yield "nodes", ", ".join(f"{statuses[status]:,} {status}" for status in _STATUS_ORDER if statuses[status])
 
 
-def _names(names: Sequence[str], limit: int | None) -> str:
-    more = f" and {len(names) - limit:,} more" if limit and len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
-
-
-def _some(rows: list[Row], limit: int | None, what: str) -> list[Row]:
+def _first_rows(rows: list[Row], limit: int | None, what: str) -> list[Row]:
     if limit is None or len(rows) <= limit + 1:
         return rows
     return [*rows[:limit], ("", f"and {len(rows) - limit:,} more {what} (-v lists them)")]
