@@ -50,8 +50,9 @@ def collect_rarely() -> None:
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Importing torch makes many objects and no garbage, yet sets off one collection after another."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    # Only the thread that paused it resumes it, so another must not pause it again.
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:
