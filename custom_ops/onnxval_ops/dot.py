@@ -4,7 +4,7 @@ Products are summed in short runs, and the runs by Kahan's method, so the error 
 Where a result has too few tiles to fill a GPU, programs share each sum in parts, which a second launch adds in order.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,7 +15,7 @@ from onnxval_ops.launch import EXACT, INTERPRETED, block_size, cdiv, index_type,
 
 TILE = (32, 64)
 RUN = 16
-WARPS = 4
+OPTIONS: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}
 # Sums are split until there are about so many programs, into parts of at least so many runs.
 PROGRAMS = 512
 FEWEST_RUNS = 8 if INTERPRETED else 4
@@ -81,7 +81,7 @@ def new_parts(y: torch.Tensor, division: Division) -> torch.Tensor:
 
 def add_parts(parts: torch.Tensor, y: torch.Tensor, c: torch.Tensor, alpha: float = 1.0, beta: float = 1.0) -> None:
     """y = alpha·Σparts + beta·c, where y is a batch of matrices that c's last two axes span."""
-    block = tile(1, y.numel(), (1, 128))
+    block = tile(1, y.numel(), (1, 256))
     sizes = len(parts), y.numel(), *c.shape[-2:], *c.stride()[-2:]
     index = index_type(parts.numel() + 8 * y.numel(), span(c))
     _add_parts[tile_grid(1, y.numel(), block)](parts, c, y, *sizes, alpha, beta, index, block[1], **EXACT)

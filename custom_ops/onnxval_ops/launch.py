@@ -60,16 +60,20 @@ def check_indices(name: str, indices: torch.Tensor, length: int) -> None:
                 raise IndexError(f"{name} holds {index}, outside [0, {length})")
 
 
+_copying_stream = functools.cache(lambda device: torch.cuda.Stream(device))
+
+
 def fetch(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Start a copy to the host. The function returned waits for it, but not for kernels launched in between."""
-    copy = tensor.to("cpu", non_blocking=True)
+    """Start a copy to the host, which later kernels do not wait for. The function returned does, and must be called."""
     if not tensor.is_cuda:
-        return lambda: copy
-    copied = torch.Event(tensor.device)
-    copied.record(torch.accelerator.current_stream(tensor.get_device()))
+        return lambda: tensor
+    stream = _copying_stream(tensor.device)
+    stream.wait_stream(torch.cuda.current_stream(tensor.device))
+    with stream:
+        copy = tensor.to("cpu", non_blocking=True)
 
     def wait() -> torch.Tensor:
-        copied.synchronize()
+        stream.synchronize()
         return copy
 
     return wait

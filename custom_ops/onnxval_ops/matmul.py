@@ -45,9 +45,12 @@ def _matmul(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     RUN: tl.constexpr,
+    A_BY_ROW: tl.constexpr,  # whether its rows are contiguous, which Triton must know to lay its warps along them
+    B_BY_ROW: tl.constexpr,
 ) -> None:
     batch, row, column = tile_indices(rows, columns, ROWS, COLUMNS, INDEX)
     row, column = row[:, None], column[None, :]
+    a_step, b_step = 1 if A_BY_ROW else a_column, 1 if B_BY_ROW else b_column
     a_at, b_at, _ = strided_offsets(batch_strides, batch)
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     lost = total
@@ -55,10 +58,8 @@ def _matmul(
     end = start + tl.minimum(part, inner - start)
     while start < end:
         k = start + tl.arange(0, RUN)
-        a = tl.load(a_ptr + a_at + row * a_row + k[None, :] * a_column, (row < rows) & (k[None, :] < inner), 0.0)
-        b = tl.load(
-            b_ptr + b_at + k[:, None] * b_row + column * b_column, (k[:, None] < inner) & (column < columns), 0.0
-        )
+        a = tl.load(a_ptr + a_at + row * a_row + k[None, :] * a_step, (row < rows) & (k[None, :] < inner), 0.0)
+        b = tl.load(b_ptr + b_at + k[:, None] * b_row + column * b_step, (k[:, None] < inner) & (column < columns), 0.0)
         total, lost = add_product(total, lost, a, b)
         start += RUN
     live = (row < rows) & (column < columns)
@@ -108,7 +109,17 @@ def _launch(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None, alpha: flo
     factors = (alpha, beta) if parts is y else (1.0, 0.0)
     constants = index_type(inner, *map(span, (a, b, c, parts))), *division.tile, division.run
     with launching(y):
-        _matmul[grid](*tensors, *sizes, *strides, *factors, *constants, num_warps=dot.WARPS, **EXACT)
+        _matmul[grid](
+            *tensors,
+            *sizes,
+            *strides,
+            *factors,
+            *constants,
+            a.stride(-1) == 1,
+            b.stride(-1) == 1,
+            **dot.OPTIONS,
+            **EXACT,
+        )
         if parts is not y:
             dot.add_parts(parts, y, c, alpha, beta)
     return y

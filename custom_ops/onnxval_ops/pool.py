@@ -32,12 +32,12 @@ def _pool(
     PIXELS: tl.constexpr,
 ) -> None:
     image, channel, pixel = tile_indices(channels, pixels, CHANNELS, PIXELS, INDEX)
-    channel, pixel = channel[:, None], pixel[None, :]
+    channel, pixel = channel[None, :], pixel[:, None]  # Triton lays a warp along the first axis
     live = (channel < channels) & (pixel < pixels)
     planes = x_ptr + image * x_image + channel * x_channel
     neutral: tl.constexpr = -INF if MAX else 0.0
-    result = tl.full((CHANNELS, PIXELS), neutral, tl.float32)
-    lost = tl.full((CHANNELS, PIXELS), 0, tl.float32)
+    result = tl.full((PIXELS, CHANNELS), neutral, tl.float32)
+    lost = tl.full((PIXELS, CHANNELS), 0, tl.float32)
     count = pixel * 0
     windows = locate_windows(window, pixel, RANK)
     tap = image * 0
