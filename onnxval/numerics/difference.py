@@ -242,13 +242,12 @@ def same_bits(a: Value, b: Value) -> bool:
     if not isinstance(a, torch.Tensor) or a.is_complex():
         return bool(np.array_equal(to_numpy(a), to_numpy(b)))
     bits = SIGNED_OF_SIZE[a.element_size()]
-    for _, (left, right) in chunks(a, b):
-        changed = left.view(bits) ^ right.view(bits)
-        if not torch.count_nonzero(changed):
-            continue
-        if not a.is_floating_point() or not (left.float().isnan() & right.float().isnan() | (changed == 0)).all():
-            return False
-    return True
+    if torch.equal(a.view(bits), b.view(bits)):
+        return True
+    return a.is_floating_point() and all(
+        (left.float().isnan() & right.float().isnan() | (left.view(bits) == right.view(bits))).all()
+        for _, (left, right) in chunks(a, b)
+    )
 
 
 def _same_memory(a: Any, b: Any) -> bool:

@@ -38,7 +38,7 @@ def measure_by_slice(name: str, expected: Value, actual: Value) -> Difference:
 
 
 def _worst_slice(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, list[int] | None]:
-    peak = float(torch.maximum(expected.abs().max().double(), actual.abs().max().double()))
+    peak = float(torch.stack([end.double() for each in (expected, actual) for end in each.aminmax()]).abs().max())
     # Squares of ordinary values fit float32, which is several times quicker.
     is_ordinary = 1e-10 < peak < _MASK and torch.float64 not in (expected.dtype, actual.dtype)
     expected, actual = (each.to(torch.float32 if is_ordinary else torch.float64) for each in (expected, actual))
@@ -52,24 +52,29 @@ def _worst_slice(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, l
     typical = float(sample[sample > 0].median().nan_to_num())
     of_large = float(errors.reshape(-1)[::step][sample >= typical].square().mean().sqrt())
     unusual = _STANDS_OUT * of_large + _ROUNDING * typical
-    squares, present = expected.square(), expected != 0
-    errors.square_()
+    error_totals = _totals(errors.square_())
+    own_totals = _totals(torch.square(expected, out=errors))
     # Scores and probabilities lie below 1, so a tensor of larger numbers sets no higher a floor than that.
-    floor = max(min(math.sqrt(float(squares.mean())), 1.0) / 2, _LEAK * typical)
+    floor = max(min(math.sqrt(float(errors.mean())), 1.0) / 2, _LEAK * typical)
     worst, where = 0.0, None
     for axis in (axis for axis, length in enumerate(expected.shape) if length > 1):
         count = expected.numel() // expected.shape[axis]
-        error, own, filled = (_totals(each, axis) for each in (errors, squares, present))
-        by_chance = (filled < _SHORT) & ((error / count).sqrt() <= unusual)
-        floors = torch.where(by_chance, own.new_tensor(max(floor, 1.5 * typical)), own.new_tensor(floor))
+        error, own = ((each[axis] / count).sqrt() for each in (error_totals, own_totals))
         # The worst of many short slices is worse than the whole by chance alone.
         chance = 1 + 4 / math.sqrt(count)
-        shares = ((error / count).sqrt() / torch.maximum((own / count).sqrt(), floors) / chance).nan_to_num(0)
+        shares = (error / own.clamp_min(floor) / chance).nan_to_num(0)
+        # Counting the values in every slice is slow, and changes nothing unless the worst slice has few.
+        if expected.select(axis, int(shares.argmax())).count_nonzero() < _SHORT:
+            by_chance = (_totals(expected != 0)[axis] < _SHORT) & (error <= unusual)
+            shares = shares.where(~by_chance, (error / own.clamp_min(max(floor, 1.5 * typical)) / chance).nan_to_num(0))
         if (largest := float(shares.max())) > worst:
             worst, where = largest, [axis, int(shares.argmax())]
     return worst, where
 
 
-def _totals(values: torch.Tensor, axis: int) -> torch.Tensor:
-    others = [other for other in range(values.ndim) if other != axis]
-    return values.sum(others) if others else values * 1
+def _totals(values: torch.Tensor) -> list[torch.Tensor]:
+    """For each axis, the sum of each slice across it. Halving the axes takes two passes, whatever the rank."""
+    if values.ndim < 2:
+        return [values * 1]
+    half = values.ndim // 2
+    return _totals(values.sum(list(range(half, values.ndim)))) + _totals(values.sum(list(range(half))))
