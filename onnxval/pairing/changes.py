@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -13,7 +14,7 @@ from onnxval.audit.findings import Finding, Unknown, Wrong
 from onnxval.audit.own_error import estimates_of, oracle_failure, region_of, slot_estimate
 from onnxval.audit.steps import Slot, Step
 from onnxval.load.lineage import upstream
-from onnxval.load.model import subgraphs
+from onnxval.load.model import Model, subgraphs
 from onnxval.numerics import float16
 from onnxval.numerics.convert import stored_array, to_torch
 from onnxval.numerics.difference import heat_map, is_float, measure, same_bits
@@ -21,6 +22,7 @@ from onnxval.numerics.slices import measure_by_slice
 from onnxval.ops import Trait, Unsupported, evaluate, op_of
 from onnxval.ops.oracle import HALF_TYPES
 from onnxval.pairing.attributes import changed_attribute, named_inputs
+from onnxval.pairing.graphs import Pairing
 from onnxval.report import Difference
 
 # Exporters fold constants in different orders. This is far above that, and far below a gain of 1.0001.
@@ -30,6 +32,8 @@ _SMALLEST_HALF, _LARGEST_HALVES = 2e-7, (1e4, float16.LARGEST)
 # Where the error falls this many times at a rewritten node, the two graphs have rejoined.
 COLLAPSE = 10
 _ROUND_NUMBERS = 8
+# No cast moves a weight by this share of its tensor's largest.
+_BEYOND_CASTING = 2.0**-7
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,23 @@ class TwinChanges:
     def findings(self, graph: ir.Graph) -> list[Finding]:
         reached = {name for value in graph.outputs for name in self._carried.get(value, {})}
         return [finding for name, finding in self._findings.items() if name in reached]
+
+
+def has_other_weights(reference: Model, twin: Model, pairing: Pairing) -> bool:
+    """A quick look at the stored weights. Whether a change has any effect shows only in a trace."""
+    theirs = {node.name: node for node in reference.graph}
+    for node in (each for each in twin.graph if pairing.twins and each.name in pairing.partners):
+        for values in zip(theirs[pairing.counterparts[node.name or ""]].inputs, node.inputs, strict=False):
+            stored = [value.const_value for value in values if value is not None and value.const_value is not None]
+            if len(stored) == 2 and _are_far_apart(*(to_torch(stored_array(each)) for each in stored)):
+                return True
+    return False
+
+
+def _are_far_apart(a: Any, b: Any) -> bool:
+    if not is_float(a) or (a.dtype, a.shape) != (b.dtype, b.shape) or same_bits(a, b):
+        return False
+    return bool((a - b).abs().max() > _BEYOND_CASTING * a.abs().max())
 
 
 def _is_quantized(node: ir.Node) -> bool:

@@ -18,8 +18,9 @@ from onnxval.load.images import picture, thumbnail
 from onnxval.load.labels import Labels
 from onnxval.numerics.device import judging_device
 from onnxval.pipeline.cases import Case
+from onnxval.pipeline.changed_twin import examine_changed_twin
 from onnxval.pipeline.conclusion import conclude
-from onnxval.pipeline.examination import twin_changes_only
+from onnxval.pipeline.examination import Examination, twin_changes_only
 from onnxval.pipeline.repair_command import repair_command
 from onnxval.pipeline.request import Request
 from onnxval.pipeline.sampling import Candidate, Sampler
@@ -48,17 +49,31 @@ def compare_candidates(sampler: Sampler, gates: Gates) -> list[tuple[Comparison,
             case = sampler.case(candidate, candidate.most_telling[0]) if candidate.telling else None
             if case and case.results and (settled := twin_changes_only(case)):
                 return [(conclude(candidate.summary, settled, explain=False), case.trial)]
-    if request.inspect != 0:
+    if settled := _changed_twin(sampler):
+        sampler.candidates[0].summary += settled.summary
+    elif request.inspect != 0:
         sampler.audit_most_telling()
-    return [_compare(sampler, candidate, gates) for candidate in sampler.candidates]
+    return [_compare(sampler, candidate, gates, settled) for candidate in sampler.candidates]
 
 
-def _compare(sampler: Sampler, candidate: Candidate, gates: Gates) -> tuple[Comparison, Trial | None]:
+def _changed_twin(sampler: Sampler) -> Examination | None:
+    """Only where the user has left it open how much is judged, and judging is slow."""
+    request, (candidate, *others) = sampler.request, sampler.candidates
+    is_short = request.inspect is None and not request.strict and inspected_samples(request) is not None
+    if request.against is None or others or not is_short or not candidate.telling:
+        return None
+    case = sampler.case(candidate, candidate.most_telling[0])
+    return examine_changed_twin(case, request.confirms_flips) if case and case.results else None
+
+
+def _compare(
+    sampler: Sampler, candidate: Candidate, gates: Gates, settled: Examination | None
+) -> tuple[Comparison, Trial | None]:
     request, summary, reference = sampler.request, candidate.summary, sampler.sides.reference
     for runner in (candidate.runner, reference) if candidate.telling else ():
         if runner.session is not None and not summary.failures and (reason := runner.session.idle_reason()):
             summary.voids[reason] = 0
-    if (examined := examine_samples(sampler, candidate)) is None:
+    if (examined := (settled, settled) if settled else examine_samples(sampler, candidate)) is None:
         if (failure := summary.failure) is None:
             raise InputError("the samples could not be read a second time: were their files removed?")
         return Comparison(

@@ -35,7 +35,7 @@ class Examination:
 
     @functools.cached_property
     def table(self) -> NodeTable:
-        return NodeTable(self.case.indexes[-1], _audits(self.case), self.trace, self.case.trial.pairing.twins)
+        return NodeTable(self.case.indexes[-1], audits_of(self.case), self.trace, self.case.trial.pairing.twins)
 
     def cause_search(self, among: set[str], is_float32_right: bool = False, experiment: bool = False) -> CauseSearch:
         return CauseSearch(self.case.trial, self.table, among, is_float32_right, experiment)
@@ -65,7 +65,7 @@ def examine(case: Case, explain: bool, in_full: bool = True, traces: bool = True
     """Not `in_full`, only the choices of rows are looked at. Without `traces`, only the results are."""
     if case.results is None:
         return Examination(case, Trace(Decisions(0)), [], in_full)
-    trial, audits = case.trial, _audits(case)
+    trial, audits = case.trial, audits_of(case)
     case = dataclasses.replace(case, results=(results := trial.results()))
     # A wrong node takes no decision, and neither does a quantizer that low precision has moved.
     skipped = {
@@ -89,7 +89,7 @@ def examine(case: Case, explain: bool, in_full: bool = True, traces: bool = True
     # Judging a twin's nodes is for the inspected samples. A lost output shows without that.
     if trial.pairing.twins and in_full and (case.audits is not None or not traces):
         case = _with_twin_changes(case, trace, results)
-    has_fault = any(audit.wrong for audit in _audits(case))
+    has_fault = any(audit.wrong for audit in audits_of(case))
     search = FlipSearch(trial, trace, trace_of, explain and (results.changed or not has_fault), in_full)
     deciders = search.deciders(results)
     return Examination(case, search.trace, deciders, in_full, tuple(search.notes))
@@ -101,11 +101,11 @@ def twin_changes_only(case: Case) -> Examination | None:
     trace = trace_runs(trial.runs, trial.pairing, trial.scope.budget, follows=lambda name: False)
     if not any(isinstance(each, Wrong) for each in trace.changes):
         return None
-    reference, candidate = _audits(case)
+    reference, candidate = audits_of(case)
     return Examination(case.with_audits(reference, candidate.with_findings(trace.changes)), trace, [], True)
 
 
-def _audits(case: Case) -> tuple[Audit, Audit]:
+def audits_of(case: Case) -> tuple[Audit, Audit]:
     """Those of a case that was not audited know nothing."""
     if case.audits is not None:
         return case.audits
@@ -129,7 +129,7 @@ def _decides_nothing(finding: Finding, case: Case) -> bool:
 
 
 def _with_twin_changes(case: Case, trace: Trace, results: Results) -> Case:
-    trial, (reference, candidate) = case.trial, _audits(case)
+    trial, (reference, candidate) = case.trial, audits_of(case)
     found = trace.changes + lost_outputs(trial.reference, set(trial.output_names.values()))
     is_settled = reference.wrong or candidate.wrong or any(isinstance(each, Wrong) for each in found)
     is_apart = max([results.severity, *(each.size for each in results.differences)]) > REEXPORT

@@ -9,6 +9,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import onnxval
 from graphs import normal, parse
 from on_ort import int8_products_saturate
+from onnxval.numerics.device import judging_device
 
 NETWORK = """(float[1,3,16,16] x) => (float[1,8,8,8] y) {
     [conv1] a = Conv<pads=[1,1,1,1]>(x, w1, b1)
@@ -172,3 +173,20 @@ def test_an_added_node_is_judged_though_the_optimizer_fuses_it_away():
     model = parse(text.replace("PRODUCT", "a = MatMul(x, w)"), **weights)
     twin = parse(text.replace("PRODUCT", "p = MatMul(x, w) [added] a = Mul(p, k)"), k=np.float32(1.002), **weights)
     assert "added" in onnxval.compare(model, "cpu", {"x": normal(4, 8)}, against=twin).comparisons[0].faults
+
+
+@pytest.mark.parametrize(("options", "spared"), [({}, True), ({"inspect": 1}, False), ({"strict": True}, False)])
+def test_a_short_run_judges_only_the_twin_whose_weight_is_wrong_and_says_so(options, spared):
+    (found,) = onnxval.compare(network(), "cpu", INPUTS, against=network(**one_wrong("w2")), **options).comparisons
+    spared &= judging_device() == "cpu"
+    assert (found.verdict, found.faults, found.first_divergent.cause) == ("fault", ["conv2"], "model")
+    assert found.coverage.judged == found.coverage.nodes
+    assert any("of the reference model" in line for line in found.not_inspected) == spared
+
+
+def test_a_changed_weight_without_effect_spares_no_audit():
+    dead = WEIGHTS["beta"].copy()
+    dead[0] = -1e3
+    twin = network(beta=dead, w2=WEIGHTS["w2"] + np.float32([1] + [0] * 15)[:, None, None])
+    (found,) = onnxval.compare(network(beta=dead), "cpu", INPUTS, against=twin).comparisons
+    assert (found.verdict, found.not_inspected) == ("identical", [])
