@@ -57,11 +57,22 @@ def with_neighbours(file: Path) -> list[Path]:
         except (OSError, SyntaxError, ValueError):
             continue  # Running it will say what is wrong.
         for node in nodes:
-            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            modules += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
-            neighbours = (file.parent / f"{module.replace('.', '/')}.py" for module in modules)
-            files += [path for path in neighbours if path.is_file() and path not in files]
+            for path in _imported(node, source, file.parent):
+                files += [path] * (path.is_file() and path not in files)
     return files
+
+
+def _imported(node: ast.AST, source: Path, root: Path) -> Iterator[Path]:
+    """The files that a statement in `source` would load, if they exist: modules, and the packages on their way."""
+    if not isinstance(node, ast.Import | ast.ImportFrom):
+        return
+    package: tuple[str, ...] = ()
+    if isinstance(node, ast.ImportFrom):
+        inside = source.relative_to(root).parts[: -node.level] if node.level else ()
+        package = *inside, *filter(None, (node.module or "").split("."))
+    for parts in ((*package, *alias.name.split(".")) for alias in node.names):
+        for module in (root.joinpath(*parts[: depth + 1]) for depth in range(len(parts))):
+            yield from (module.with_suffix(".py"), module / "__init__.py")
 
 
 def read_whole(path: Path) -> bytes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import shutil
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ import numpy as np
 import onnx
 
 from onnxval.load.data_sets import write_test_data_set
+from onnxval.load.folders import with_neighbours
 from onnxval.load.model import Value
 from onnxval.load.partial import input_for
 from onnxval.reduction.folder import writing
@@ -31,9 +31,10 @@ def write_reproducer(reduction: Reduction, reproduction: Reproduction, script: S
         np.savez(folder / "arrays.npz", allow_pickle=False, **script.arrays)
         (folder / "reproduce.py").write_text(script.text, encoding="utf-8")
         if reproduction.kernel_file is not None:
-            (folder / "kernels").mkdir()
-            for file in _with_neighbours(reproduction.kernel_file):
-                shutil.copyfile(file, folder / "kernels" / file.name)
+            for file in with_neighbours(reproduction.kernel_file):
+                copy = folder / "kernels" / file.relative_to(reproduction.kernel_file.parent)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
 
 
 def _save(piece: Piece, outputs: Mapping[str, Value], path: Path) -> None:
@@ -43,15 +44,3 @@ def _save(piece: Piece, outputs: Mapping[str, Value], path: Path) -> None:
         if not info.type.tensor_type.HasField("shape") and info.name in outputs:
             info.CopyFrom(input_for(info.name, outputs[info.name], info))
     onnx.save(model, path)
-
-
-def _with_neighbours(file: Path) -> list[Path]:
-    """A kernel file may import the files beside it."""
-    files = [file]
-    for source in files:
-        for node in ast.walk(ast.parse(source.read_bytes())):
-            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            modules += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
-            neighbours = (file.with_name(f"{module}.py") for module in modules)
-            files += [path for path in neighbours if path.is_file() and path not in files]
-    return files

@@ -1,6 +1,7 @@
 import pytest
 
 from onnxval.errors import InputError
+from onnxval.load.folders import with_neighbours
 from onnxval.load.user_code import load_function
 
 
@@ -20,3 +21,18 @@ def test_failures_name_the_line(tmp_path, source, message):
     (tmp_path / "code.py").write_text(source)
     with pytest.raises(InputError, match=message):
         load_function(f"{tmp_path}/code.py:f")
+
+
+def test_a_files_neighbours_include_packages_and_what_those_import(tmp_path):
+    sources = {
+        "mine.py": "import numpy, kit.tiles\nfrom kit import masks",
+        "kit/__init__.py": "",
+        "kit/tiles.py": "from .sizes import BLOCK",
+        "kit/masks.py": "from . import edges",
+        "kit/sizes.py": "BLOCK = 4",
+        "kit/edges.py": "",
+    }
+    (tmp_path / "kit").mkdir()
+    for name, text in (sources | {"kit/unused.py": "", "sizes.py": ""}).items():
+        (tmp_path / name).write_text(text)
+    assert sorted(with_neighbours(tmp_path / "mine.py")) == sorted(tmp_path / name for name in sources)
