@@ -123,5 +123,6 @@ def with_full_precision(run: Run, found: Audit, scope: Scope) -> tuple[Audit, bo
         return found, not nodes
     again = audit_with(run, using(full), nodes + unjudged, scope)
     hidden = _without_optimizers(run.edited(using(full)), again, scope).wrong if again.wrong else []
+    hidden = [each for each in hidden if not set(each.region.nodes) <= set(_nodes(found.wrong))]
     is_still_reduced = any(isinstance(each, Right) and each.own and each.own.format for each in again.findings)
     return found.with_findings(hidden), again.clears(nodes) and not is_still_reduced

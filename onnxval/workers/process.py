@@ -103,6 +103,10 @@ class Worker:
             self.stop()  # Such an error sticks to the process.
 
     def kill(self) -> None:
+        """With what it has started: a compiler that lived on would complain on the user's terminal."""
+        if self.alive and hasattr(os, "killpg"):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
         self._process.kill()
 
     def stop(self) -> None:

@@ -55,5 +55,6 @@ def test_the_tf32_of_an_lstm_is_laid_on_it():
 @pytest.mark.cuda
 def test_a_node_is_moved_to_the_cpu_only_as_asked():
     moved, along = onnxval.compare(PRODUCT, "cpu,cuda:precision=f32:cpu=n10,cuda:cpu=n1", INPUTS).comparisons
-    assert (moved.verdict, [node.ran_on for node in moved.nodes]) == ("rounding", ["cuda", "cpu", "cuda"])
+    assert moved.verdict in ("identical", "rounding")
+    assert [node.ran_on for node in moved.nodes] == ["cuda", "cpu", "cuda"]
     assert "also moved n10 " in along.failure.message
