@@ -236,7 +236,10 @@ class Failure:
 
 @dataclass
 class Coverage:
-    """How much was judged on both sides. Constants, shape arithmetic and unused nodes are not counted."""
+    """How much was judged: on both sides or, for twins, in the second model.
+
+    Constants, shape arithmetic and unused nodes are not counted.
+    """
 
     nodes: int = 0
     judged: int = 0

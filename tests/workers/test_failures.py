@@ -1,6 +1,7 @@
 """A provider that fails is reported as that, with its node, and the others' results survive."""
 
 import os
+import select
 import signal
 import threading
 from pathlib import Path
@@ -81,3 +82,20 @@ def test_a_weight_with_too_few_bytes_is_named():
     model.graph.initializer[0].raw_data = b"\0" * 6
     with pytest.raises(onnxval.InputError, match="its weight 'bias' is damaged"):
         onnxval.compare(model, "cpu,cpu:opt=none")
+
+
+def test_what_a_worker_started_ends_with_it(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    (kernels := tmp_path / "kernels.py").write_text(
+        "import subprocess, onnxval\n"
+        f"with open({str(pipe)!r}, 'w') as pipe: subprocess.Popen(['sleep', '60'], stdout=pipe)\n"
+        "neg = onnxval.kernel('Neg')(lambda x: -x)\n"
+    )
+    with open_provider("triton", kernels) as provider:
+        provider.info()
+        assert not select.select([reader], [], [], 0)[0]
+        provider.worker().stop()
+    # The pipe becomes readable once its last writer is gone.
+    assert select.select([reader], [], [], 30)[0]
+    os.close(reader)
