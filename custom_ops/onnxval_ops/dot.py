@@ -17,7 +17,7 @@ TILE = (32, 64)
 RUN = 16
 OPTIONS: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}
 # Sums are split until there are about so many programs, into parts of at least so many runs.
-PROGRAMS = 512
+PROGRAMS = 256
 FEWEST_RUNS = 8 if INTERPRETED else 4
 MOST_PARTS = 32
 

@@ -12,8 +12,8 @@ from onnxval_ops import stages
 from onnxval_ops.channels_last import copy_if_due, for_sampling
 from onnxval_ops.launch import EXACT, cdiv, check_choice, check_tensor, index_type, launching, output, tile
 
-TILE = (128, 32)  # points × channels
-WARPS = 4
+TILE = (64, 32)  # points × channels
+WARPS = 8
 # For `for_sampling`. These and the tile were the quickest on an H100.
 COPIED_PIXELS, LAG = 256, 0.6
 
