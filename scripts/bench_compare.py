@@ -138,11 +138,12 @@ def twin(bench: Bench, path: Path) -> None:
 @main.command()
 @model_argument
 @click.option("--providers", default="cpu,cuda", show_default=True)
+@click.option("--no-explain", is_flag=True, help="Judge the nodes, but run no experiments.")
 @click.pass_obj
-def model(bench: Bench, path: Path, providers: str) -> None:
+def model(bench: Bench, path: Path, providers: str, no_explain: bool) -> None:
     """MODEL.onnx, with its inputs in MODEL.npz. The peers compare cpu with cuda."""
     inputs = path.with_suffix(".npz")
-    bench.compare("onnxval", path, "--inputs", inputs, "--providers", providers)
+    bench.compare("onnxval", path, "--inputs", inputs, "--providers", providers, *["--no-explain"] * no_explain)
     bench.peers(path, path, inputs, "cuda")
 
 

@@ -67,6 +67,11 @@ class GraphIndex:
         """The nodes that these outputs of the graph are computed from."""
         return self.ancestors(maker for name in outputs if (maker := self._makers.get(name)))
 
+    def is_constant(self, output: str) -> bool:
+        """Whether a node makes this output of the graph from constants alone."""
+        maker = self._makers.get(output)
+        return maker is not None and self.nodes[maker].uncounted == CONSTANT
+
     def ancestors(self, names: Iterable[str]) -> set[str]:
         """These nodes and all that feed them."""
         found = {name for name in names if name in self.nodes}

@@ -155,6 +155,8 @@ class _Walk:
             return Unknown(region, "a recording does not hold the tensors of subgraphs")
         errors: list[float] = []
         runs = 0
+        # A runtime folds the outputs that are constant, and so does not show them in a tapped run.
+        constants: dict[str, Arrays] = {}
         # Where the outer node is asked for, so is all that it rests on.
         only = None if self._scope.only is None or region.last in self._scope.only else self._scope.only
         scope = Scope(self._scope.budget, only=only)
@@ -168,8 +170,12 @@ class _Walk:
             runs += 1
             if inner.failure is not None:
                 raise ProviderError(inner.failure.message, inner.failure.kind)
-            is_complete = all(value.name in outputs for value in body.model.graph.outputs)
-            return outputs if is_complete else {**(bodies.untouched(body).outputs or {}), **outputs}
+            outputs = {**constants.get(branch, {}), **outputs}
+            if all(value.name in outputs for value in body.model.graph.outputs):
+                return outputs
+            rest = bodies.untouched(body).outputs or {}
+            constants[branch] = {name: rest[name] for name in filter(index_of(body.model).is_constant, rest)}
+            return {**rest, **outputs}
 
         try:
             with ExitStack() as sessions:

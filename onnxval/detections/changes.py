@@ -39,8 +39,9 @@ def find_changes(
     """The changes, and the pairs that did not change. With `box_iou`, a box has moved if its IoU is below that."""
     found = [RowChange("dropped", row, None) for row in unpaired(len(reference), pairs.reference).tolist()]
     found += [RowChange("added", None, row) for row in unpaired(len(candidate), pairs.candidate).tolist()]
-    first, second = reference.take(pairs.reference), candidate.take(pairs.candidate)
-    parts = _box_moves(first, second, pixel, box_iou), _mask_moves(first, second), _keypoint_moves(first, second, pixel)
+    first, second = reference.light().take(pairs.reference), candidate.light().take(pairs.candidate)
+    masks = _mask_moves(reference, candidate, pairs)
+    parts = _box_moves(first, second, pixel, box_iou), masks, _keypoint_moves(first, second, pixel)
     other_label = relabelled(first, second)
     changed = sorted(set(np.flatnonzero(other_label).tolist()).union(*parts))
     for at in changed:
@@ -93,17 +94,18 @@ def _keypoint_moves(first: Rows, second: Rows, pixel: float) -> dict[int, _Move]
     return moves
 
 
-def _mask_moves(first: Rows, second: Rows) -> dict[int, _Move]:
+def _mask_moves(first: Rows, second: Rows, pairs: Pairs) -> dict[int, _Move]:
     if first.masks is None or second.masks is None:
         return {}
     level = first.mask_level
     if level is None:
         level = 0.5 if is_float(first.masks) and not (first.masks < 0).any() else 0.0
     moves = dict[int, _Move]()
-    for at, (before, after) in enumerate(zip(first.masks, second.masks, strict=True)):
+    for at, (row, other) in enumerate(zip(pairs.reference, pairs.candidate, strict=True)):
+        before, after = first.masks[row], second.masks[other]
         if first.mask_windows is not None:
             # One window for both, or the least shift of a box's edge could add a whole row of pixels.
-            left, top, right, bottom = first.mask_windows[at]
+            left, top, right, bottom = first.mask_windows[row]
             before, after = before[top:bottom, left:right], after[top:bottom, left:right]
         if (iou := _changed_mask_iou(widen(before), widen(after), level)) is not None:
             moves[at] = f"its masks have IoU {iou:.3f}", iou

@@ -34,6 +34,7 @@ def pair_up(reference: Rows, candidate: Rows, pixel: float, box_iou: float | Non
         return _pair_by_key(*(list(zip(_labels(r), r.anchors, strict=True)) for r in (reference, candidate)))  # type: ignore[arg-type]
     if _alike_in_order(reference, candidate, pixel):
         return Pairs(np.arange(len(reference)), np.arange(len(candidate)))
+    reference, candidate = reference.light(), candidate.light()
     finite = reference.finite(), candidate.finite()
     sound = np.flatnonzero(finite[0]), np.flatnonzero(finite[1])
     broken = np.flatnonzero(~finite[0]), np.flatnonzero(~finite[1])

@@ -83,8 +83,14 @@ class Rows:
         return len(self.boxes if self.boxes is not None else self.anchors)  # type: ignore[arg-type]
 
     def take(self, indices: Array) -> Rows:
+        if indices.dtype != bool and np.array_equal(indices, np.arange(len(self))):
+            return self
         arrays: dict[str, Any] = {name: a[indices] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
         return replace(self, **arrays, columns={name: column[indices] for name, column in self.columns.items()})
+
+    def light(self) -> Rows:
+        """Without the masks and the model's own numbers, which may take megabytes for each row."""
+        return replace(self, masks=None, columns={})
 
     def holds_boxes(self, column: str) -> bool:
         """Whether these of the model's own numbers are the boxes, and nothing else."""

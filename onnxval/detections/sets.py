@@ -146,7 +146,8 @@ class SetReader:
             setattr(report, found.kind, getattr(report, found.kind) + 1)
         report.matched += len(same.reference)
         report.reordered |= bool((np.diff(same.candidate) < 0).any())
-        return reference.take(same.reference).columns, candidate.take(same.candidate).columns
+        first_same, second_same = (replace(side, masks=None) for side in (reference, candidate))
+        return first_same.take(same.reference).columns, second_same.take(same.candidate).columns
 
 
 def _joined(images: list[tuple[Columns, Columns]]) -> dict[str, tuple[Value, Value]]:

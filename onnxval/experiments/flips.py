@@ -15,7 +15,7 @@ from onnxval.detections import locate
 from onnxval.errors import ProviderError
 from onnxval.experiments.forcing import Forcing
 from onnxval.experiments.minimise import shortest_prefix
-from onnxval.experiments.single_flip import SingleFlipSearch
+from onnxval.experiments.single_flip import OutOfRuns, SingleFlipSearch
 from onnxval.experiments.trial import Trial
 from onnxval.load.model import Value
 from onnxval.ops.flips import choice_of, rounding_choice
@@ -26,6 +26,8 @@ from onnxval.report import Change, Flip
 _JUMP = 2.0
 # The runs spent on telling one node's flips apart: in a full trace, and in another, where it serves the worst change.
 _MOST_RUNS_IN_FULL, _MOST_RUNS = 64, 12
+# Large results, such as masks, make each run slow. All of a sample's searches together compare no more than this.
+_MOST_RESULT_BYTES = 3 << 29
 Persists = Callable[[Results], bool]
 
 
@@ -53,6 +55,7 @@ class FlipSearch:
         self._steps, self._decided = list(decisions.steps), decisions.rows | decisions.steps
         self._forcing = Forcing(trial, self._decided)
         self._most_runs = _MOST_RUNS_IN_FULL if in_full else _MOST_RUNS
+        self._bytes_left = _MOST_RESULT_BYTES
         self._searches: dict[str, list[tuple[str, SingleFlipSearch]]] = {}
         # The nodes whose choice of rows can be forced, in the graph's order.
         self._rows = [name for name in decisions.rows if name in flipped | later] if self._experiment else []
@@ -180,11 +183,11 @@ class FlipSearch:
             return None
         top = self._top(flips[0].node)
         try:
-            if top not in self._searches:
+            if top not in self._searches and self._bytes_left > 0:
                 self._trial.announce("finding the deciding flip")
                 self._searches[top] = list(self._searches_at(top, steps))
             with np.errstate(all="ignore"):
-                found = ((name, search.flip(persists)) for name, search in self._searches[top])
+                found = ((name, search.flip(persists)) for name, search in self._searches.get(top, ()))
                 return next((self._listed(flip, name) for name, flip in found if flip), None)
         except ProviderError:  # The rest of the graph may not take a list of another length. An example then says so.
             self._searches[top] = []
@@ -201,7 +204,11 @@ class FlipSearch:
         own = self._forcing.own(forced)
 
         def results_with(tensor: str, value: Value) -> Results:
-            return self._forcing.results_of(self._forcing.run(forced, {tensor: value}))
+            if self._bytes_left <= 0:
+                raise OutOfRuns
+            run = self._forcing.run(forced, {tensor: value})
+            self._bytes_left -= sum(getattr(each, "nbytes", 0) for each in (run.outputs or {}).values())
+            return self._forcing.results_of(run)
 
         for selection in filter(None, seen):
             choice = find(selection.node, *selection.sides)

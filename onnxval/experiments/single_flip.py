@@ -17,8 +17,8 @@ from onnxval.report import Flip
 _MOST_DISPUTED = 2000
 
 
-class _OutOfRuns(Exception):
-    pass
+class OutOfRuns(Exception):
+    """Ends the search without an answer. `results_with` may raise it too."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class SingleFlipSearch:
             undos = shortest_prefix(self._undos, lambda undos: not persists(self._results_of(undos)))
             if persists(self._results_of(undos)):
                 return None
-        except _OutOfRuns:
+        except OutOfRuns:
             return None
         if not (rank := undos[-1].rank):
             return undos[-1].flip
@@ -95,7 +95,7 @@ class SingleFlipSearch:
     def _results_of(self, undos: Sequence[_Undo]) -> Results:
         if len(undos) not in self._results:
             if len(self._results) >= self._most_runs:
-                raise _OutOfRuns
+                raise OutOfRuns
             self._results[len(undos)] = self._results_with(self._tensor(self._entries(undos)))
         return self._results[len(undos)]
 

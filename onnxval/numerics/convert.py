@@ -22,12 +22,14 @@ TORCH_TYPES: dict[np.dtype[Any], torch.dtype] = {np.dtype(n): getattr(torch, n) 
 NUMPY_TYPES = {torch_type: numpy_type for numpy_type, torch_type in TORCH_TYPES.items()}
 _CANONICAL = {dtype: dtype for dtype in TORCH_TYPES}
 SIGNED_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A copy from a GPU into fresh memory is mostly page faults. torch keeps pinned memory for reuse, so not the largest.
+_PINNED_BYTES = range(4 << 20, 256 << 20)
 
 
 def to_torch(value: Value, device: Device = "cpu") -> Any:
     """On the CPU the result shares the array's memory, which may be read-only: never write to it."""
     if isinstance(value, torch.Tensor):
-        # A copy from the host is staged before this returns, so it need not wait for the device's queue.
+        # A copy from the host is staged at once or, if pinned, queued before any reuse. So it need not be waited for.
         return value.to(device, non_blocking=value.is_cpu)
     if isinstance(value, list):
         return [to_torch(item, device) for item in value]
@@ -62,6 +64,8 @@ def to_numpy(value: Any) -> Value:
     tensor, dtype = value.detach(), NUMPY_TYPES[value.dtype]
     if dtype in _AS_BITS:
         tensor = tensor.view(SIGNED_OF_SIZE[dtype.itemsize])
+    if tensor.is_cuda and tensor.nbytes in _PINNED_BYTES:
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
     return tensor.contiguous().cpu().numpy().view(dtype)
 
 

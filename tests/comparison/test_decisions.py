@@ -149,8 +149,7 @@ def test_rounding_inside_a_fused_region_is_not_taken_for_another_pixel():
     assert found.nodes[1].accumulated.differing and (found.verdict, found.flips) == ("rounding", [])
 
 
-@pytest.mark.parametrize("explain", [True, False])
-def test_each_change_gets_its_own_flip_or_else_an_example(explain):
+def two_added_boxes(explain=True):
     text = """(float[4] logits, float[4,4] all_boxes, float[4] rescored) => (float[N,4] boxes, float[N] scores) {
         first = Sqrt(logits)
         [cut] passes = Greater(first, half)
@@ -163,9 +162,21 @@ def test_each_change_gets_its_own_flip_or_else_an_example(explain):
         "rescored": np.float32([0.9, 0.8, 0.7, 0]),
     }
     kernels = {"Sqrt": nudged(torch.sqrt, slice(1, 3))}
-    found = onnxval.compare(
+    return onnxval.compare(
         parse(text, half=np.float32(0.5)), "cpu,triton", inputs, kernels=kernels, explain=explain
     ).comparisons[0]
+
+
+def test_large_results_cut_the_search_for_a_flip_short_but_not_that_for_its_node(monkeypatch):
+    monkeypatch.setattr("onnxval.experiments.flips._MOST_RESULT_BYTES", 1)
+    found = two_added_boxes()
+    assert (found.verdict, found.first_divergent.node, found.first_divergent.confirmed) == ("flip", "cut", True)
+    assert sorted("such as" in each.description for each in found.detections.changes) == [False, True]
+
+
+@pytest.mark.parametrize("explain", [True, False])
+def test_each_change_gets_its_own_flip_or_else_an_example(explain):
+    found = two_added_boxes(explain)
     assert (found.verdict, found.first_divergent.node, found.detections.added) == ("flip", "cut", 2)
     assert all(("one of 2 flips, such as" in each.description) != explain for each in found.detections.changes)
     assert not explain or [each.decision.element for each in found.detections.changes] == [[1], [2]]

@@ -6,6 +6,7 @@ import torch
 
 import onnxval
 from graphs import normal, parse
+from onnxval.audit import bodies
 from onnxval.ops import oracle
 from onnxval.testing import assert_agree
 from scripted import Scripted, as_tf32, gain, one_ulp_up
@@ -85,6 +86,14 @@ def test_a_fault_in_the_last_of_many_iterations_is_found():
     candidate = Scripted(changes={"position": remember, "squashed": late})
     (found,) = compare(candidate, model, {"x": normal(8)}, explain=False).comparisons
     assert found.faults == ["loop/squash"] and found.first_divergent.description.endswith("in iteration 99")
+
+
+def test_a_loop_whose_condition_is_folded_is_judged_without_running_each_iteration_twice(monkeypatch):
+    untouched, runs = bodies.untouched, []
+    monkeypatch.setattr(bodies, "untouched", lambda body: runs.append(body) or untouched(body))
+    model = parse(LOOP.replace("Identity(go)", "Not(no)"), trips=np.int64(20), yes=np.array(True), no=np.array(False))
+    (found,) = onnxval.compare(model, "cpu,cpu", {"x": normal(8)}, timeout=60).comparisons
+    assert (found.verdict, found.coverage.judged) == ("identical", found.coverage.nodes) and len(runs) == 2
 
 
 def test_ort_cpu_does_not_vouch_for_an_operator_that_the_oracle_lacks():
