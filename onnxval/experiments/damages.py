@@ -15,6 +15,7 @@ from onnxval.numerics.damage import Damage, Grid, in_float16, on_grid
 from onnxval.numerics.difference import is_float
 from onnxval.ops import Trait, evaluate, op_of
 from onnxval.pairing.conversion import Conversion, Part, grid_parameters
+from onnxval.pairing.integer_weights import SCALE_ERROR, SUFFIX, grid_of
 from onnxval.runtimes import Run
 
 
@@ -91,17 +92,23 @@ def _of_weights(part: Part) -> Iterator[Damage]:
                 yield in_float16(theirs.name or "", exact, stored)
             elif maker is not None and op_of(maker).has(Trait.DEQUANTIZES):
                 inputs, grid = list(map(_stored, maker.inputs)), _stored_grid(list(maker.inputs[1:]))
-                if grid and inputs[0] is not None and (stored := evaluate(maker, inputs)[0]).shape == exact.shape:
+                if grid and inputs[0] is not None and _is_rounded(exact, stored := evaluate(maker, inputs)[0], grid):
                     yield on_grid(theirs.name or "", exact, grid, stored.to(exact.dtype))
+
+
+def _is_rounded(exact: torch.Tensor, stored: torch.Tensor, grid: Grid) -> bool:
+    """It is not where a simplifier has folded another node into the weight."""
+    allowed = grid.step + SCALE_ERROR * exact.abs()
+    return stored.shape == exact.shape and bool(((stored - exact.clamp(grid.low, grid.high)).abs() <= allowed).all())
 
 
 def _of_integer_weights(part: Part) -> Iterator[Damage]:
     """Those that integer operators read, by the names that ORT's quantizer gives. It may have transposed them."""
     read = {value.name: value for node in part.stand_ins for value in node.inputs if value is not None}
     for weight in part.inputs:
-        levels = read.get(f"{weight.name}_quantized")
-        if levels is None or levels.graph is None or not is_float(exact := _stored(weight)) or not exact.numel():
+        levels = read.get(f"{weight.name}{SUFFIX}")
+        if levels is None or not is_float(exact := _stored(weight)) or not exact.numel():
             continue
-        scale, zero = (levels.graph.initializers.get(f"{weight.name}_{each}") for each in ("scale", "zero_point"))
+        scale, zero = grid_of(levels)
         if (grid := _stored_grid([scale, zero])) and _stored(scale).numel() == 1:
             yield on_grid(weight.name or "", exact, grid)

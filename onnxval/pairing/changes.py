@@ -23,6 +23,7 @@ from onnxval.ops import Trait, Unsupported, evaluate, op_of
 from onnxval.ops.oracle import HALF_TYPES
 from onnxval.pairing.attributes import changed_attribute, named_inputs
 from onnxval.pairing.graphs import Pairing
+from onnxval.pairing.integer_weights import SCALE_ERROR, IntegerWeights
 from onnxval.report import Difference
 
 # Exporters fold constants in different orders. This is far above that, and far below a gain of 1.0001.
@@ -31,6 +32,8 @@ REEXPORT = 2.0**-17
 _SMALLEST_HALF, _LARGEST_HALVES = 2e-7, (1e4, float16.LARGEST)
 # Where the error falls this many times at a rewritten node, the two graphs have rejoined.
 COLLAPSE = 10
+# A normalisation cancels a shift: the error falls this many times, in both senses, to that of rounding.
+_CANCELLED = 1000
 _ROUND_NUMBERS = 8
 # No cast moves a weight by this share of its tensor's largest.
 _BEYOND_CASTING = 2.0**-7
@@ -49,13 +52,20 @@ class _Suspicion:
     # Whether a node that might have undone the change lies between the last measurement and here.
     rewritten: bool
     is_clamp: bool = False
+    # The largest absolute error at the last measurement.
+    max_abs: float = 0.0
+
+    def is_undone(self, gap: Difference) -> bool:
+        if gap.size <= min(REEXPORT, self.error / _CANCELLED) and gap.max_abs * _CANCELLED < self.max_abs:
+            return True
+        return not gap.differing or ((self.rewritten or self.is_clamp) and gap.size * COLLAPSE < self.error)
 
 
 class TwinChanges:
     """Follows each changed node's effect downstream. Only one that reaches an output is a finding."""
 
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+    def __init__(self, prefix: str, reference: ir.Graph, twin: ir.Graph) -> None:
+        self._prefix, self._integer_weights = prefix, IntegerWeights(reference, twin)
         self._findings: dict[str, Finding] = {}
         self._carried: dict[ir.Value, dict[str, _Suspicion]] = {}
 
@@ -73,11 +83,15 @@ class TwinChanges:
             and (effect := self._weigh(step, partner, change.description, gap))
         ):
             carried[step.name] = _Suspicion(effect, bool(carried), change.is_clamp)
+        elif partner is None and (weight := self._integer_weights.changed(step.node)):
+            region = region_of([step.node], self._prefix)
+            self._findings[step.name] = Wrong(region, describe_weight(weight), cause="model", confirmed=True)
+            carried[step.name] = _Suspicion(weight.relative_l2, bool(carried))
         if gap is not None:
             carried = {
-                name: each if each.is_clamp else _Suspicion(gap.size, False)
+                name: each if each.is_clamp else _Suspicion(gap.size, False, max_abs=gap.max_abs)
                 for name, each in carried.items()
-                if gap.differing and not ((each.rewritten or each.is_clamp) and gap.size * COLLAPSE < each.error)
+                if not each.is_undone(gap)
             }
         if carried:
             self._carried.update(dict.fromkeys(step.node.outputs, carried))
@@ -124,6 +138,20 @@ def _is_quantized(node: ir.Node) -> bool:
     return op_of(node).has(Trait.QUANTIZED)
 
 
+def _grid(node: ir.Node) -> list[bytes | None]:
+    tensors = (value and ir.convenience.get_const_tensor(value) for value in node.inputs[1:])
+    return [None if tensor is None else tensor.tobytes() for tensor in tensors]
+
+
+def _is_whole_quantizer(node: ir.Node) -> bool:
+    """Whether it is one of a pair that rounds a tensor and scales it back alike. Its scale is then only calibration."""
+    first = node.inputs[0].producer() if op_of(node).has(Trait.DEQUANTIZES) and node.inputs[0] else node
+    if first is None or not op_of(first).has(Trait.QUANTIZES) or first.outputs[0].is_graph_output():
+        return False
+    grid, readers = _grid(first), first.outputs[0].consumers()
+    return any(grid) and all(op_of(each).has(Trait.DEQUANTIZES) and _grid(each) == grid for each in readers)
+
+
 def _compare(step: Step, partner: Step) -> tuple[_Change | None, bool]:
     """What differs between two nodes that read the same tensors, and whether narrower weights explain the rest."""
     node, other = step.node, partner.node
@@ -133,6 +161,8 @@ def _compare(step: Step, partner: Step) -> tuple[_Change | None, bool]:
         return None, False
     if not _is_quantized(node) and (attribute := changed_attribute(step, other)):
         return _Change(attribute), False
+    if _is_whole_quantizer(node) and _is_whole_quantizer(other):
+        return None, _grid(node) != _grid(other)
     narrowed, clamped = False, None
     ours, theirs = named_inputs(node), named_inputs(other)
     for role in dict.fromkeys([*ours, *theirs]):
@@ -218,7 +248,7 @@ def _quantizing_explains(a: torch.Tensor, gap: torch.Tensor, nodes: Collection[i
     scales = [node.inputs[1] for node in nodes if op_of(node).has(Trait.DEQUANTIZES)]
     stored = [ir.convenience.get_const_tensor(scale) for scale in scales if scale is not None]
     level = sum(float(abs(scale.numpy()).max()) for scale in stored if scale is not None)
-    return level > 0 and bool((gap <= level + 2.0**-10 * a.abs()).all())
+    return level > 0 and bool((gap <= level + SCALE_ERROR * a.abs()).all())
 
 
 def _casting_explains(a: torch.Tensor, b: torch.Tensor, gap: torch.Tensor, declared: list[ir.Value]) -> bool:

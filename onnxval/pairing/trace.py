@@ -100,7 +100,8 @@ class _Tracer:
 
     def walk(self, theirs: Collection[str] | None = None, ours: Collection[str] | None = None) -> None:
         reference, candidate = self.runs
-        changes = TwinChanges(self.prefix) if self.pairing.twins and ours is None else None
+        graphs = reference.model.graph, candidate.model.graph
+        changes = TwinChanges(self.prefix, *graphs) if self.pairing.twins and ours is None else None
         steps = Steps(reference, self.budget, wanted=theirs), Steps(candidate, self.budget, wanted=ours)
         for step, other in lockstep(*steps, self.pairing):
             candidate.provider.require_open()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 
 from onnxval.experiments.faults import audit_and_narrow
-from onnxval.pairing.changes import has_other_weights
+from onnxval.pairing.changes import REEXPORT, has_other_weights
 from onnxval.pipeline.cases import Case
 from onnxval.pipeline.examination import Examination, audits_of, examine
 
-_SPARED = "the models differ, so its kernels were judged only in the second (--inspect 1 judges both)"
+_SPARED = "the models differ, so its kernels were judged only in the second (--inspect N judges both)"
 
 
 def examine_changed_twin(case: Case, explain: bool) -> Examination | None:
@@ -23,4 +23,13 @@ def examine_changed_twin(case: Case, explain: bool) -> Examination | None:
     if audit.wrong or audit.failure:
         return None
     found = examine(case.with_audits(dataclasses.replace(audits_of(case)[0], unreached=_SPARED), audit), explain)
-    return found if any(each.wrong for each in audits_of(found.case)) else None
+    changed = {name for each in audits_of(found.case)[1].wrong for name in each.region.nodes}
+    return found if changed and _agree_up_to(changed, found) else None
+
+
+def _agree_up_to(changed: set[str], found: Examination) -> bool:
+    """Whether the two models were seen to agree on all that the changes cannot reach, and on what those nodes read."""
+    index, gaps = found.table.index, found.trace.gaps
+    read = {source for name in changed for source in index.nodes[name].sources if not index.nodes[source].uncounted}
+    unaffected = (read | gaps.keys()) - changed - index.descendants(changed)
+    return all(name in gaps and gaps[name].size <= REEXPORT for name in unaffected)

@@ -29,9 +29,9 @@ def examine_samples(sampler: Sampler, candidate: Candidate) -> tuple[Examination
     best: tuple[Examination, Examination] | None = None
     in_full = 0
     for index in sorted({*candidate.most_telling, *summary.changed}, key=candidate.ranks.__getitem__, reverse=True):
-        if best and (summary.faults or not traces):
-            break
         is_twin_sample = models.twin is not models.original and index in summary.audited and in_full < _MOST_IN_FULL
+        if best and (not traces or (summary.faults and not (is_twin_sample and request.inspect))):
+            break
         if best and not is_twin_sample:
             if index not in summary.changed or index in summary.flipped:
                 continue

@@ -204,7 +204,7 @@ def _why_not(found: Found, search: Search, conversion: Conversion) -> str | None
             text += f"; the second model's inputs and outputs ({some(halves)}) stay float16, which --to float16 avoids"
         return text
     if _is_float32(conversion, found.kept):
-        return "nothing short of float32 was found to hold; a wider gate, such as --box-iou, may help"
+        return "nothing short of float32 was found to hold; a wider gate, such as --min-recall or --atol, may help"
     if found.held_out is not None and not found.held_out.holds:
         return "what holds on the search's samples fails on the held-out ones: give more samples, or wider gates"
     return None

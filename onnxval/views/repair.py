@@ -55,7 +55,7 @@ def _rows(repair: Repair, verbose: bool) -> Iterator[Row]:
 def _check_rows(label: str, check: Check | None, with_gates: bool = True) -> Iterator[Row]:
     if check is not None:
         samples = count(len(check.samples), "sample")
-        summary = check.summary.removeprefix(f"the results hold in all {samples}").lstrip(":, ") or check.summary
+        summary = check.summary.removeprefix(f"the results hold in all {samples}").lstrip(":;, ") or check.summary
         yield label, f"{'holds' if check.holds else 'FAILS'} on {samples}{_WHICH_SAMPLES.get(label, '')}: {summary}"
         yield from (("", describe_gate(gate)) for gate in check.gates if with_gates or not gate.holds)
 

@@ -7,9 +7,11 @@ from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import onnxval
+from converted import quantized as by_orts_quantizer
 from graphs import normal, parse
 from on_ort import int8_products_saturate
 from onnxval.numerics.device import judging_device
+from reported import pad_maxpool_fusion, require_difference
 
 NETWORK = """(float[1,3,16,16] x) => (float[1,8,8,8] y) {
     [conv1] a = Conv<pads=[1,1,1,1]>(x, w1, b1)
@@ -190,3 +192,76 @@ def test_a_changed_weight_without_effect_spares_no_audit():
     twin = network(beta=dead, w2=WEIGHTS["w2"] + np.float32([1] + [0] * 15)[:, None, None])
     (found,) = onnxval.compare(network(beta=dead), "cpu", INPUTS, against=twin).comparisons
     assert (found.verdict, found.not_inspected) == ("identical", [])
+
+
+CLASSIFIER = """(float[1,3,16,16] x) => (float[1,8] y) {
+    [conv] a = Conv<strides=[8,8]>(x, w1, b1)
+    [relu] b = Relu(a)
+    [flat] c = Flatten(b)
+    [dense] y = Gemm<transB=1>(c, w)
+}"""
+
+
+def classifier(wrong=None):
+    weights = {"w1": WEIGHTS["w1"].copy(), "b1": WEIGHTS["b1"], "w": normal(8, 64, seed=9) / 8}
+    if wrong:
+        weights[wrong][2] *= -1
+    return parse(CLASSIFIER, **weights)
+
+
+@pytest.mark.parametrize(("wrong", "node"), [(None, None), ("w1", "conv"), ("w", "dense")])
+@pytest.mark.parametrize(
+    "options",
+    [{"inputs": INPUTS, "form": form, "per_channel": each} for form in ("QDQ", "QOperator") for each in (False, True)]
+    + [{}],
+)
+def test_a_wrong_weight_is_found_however_the_quantizer_rewrote_its_node(tmp_path, options, wrong, node):
+    twin = by_orts_quantizer(classifier(wrong), tmp_path, **options)
+    (found,) = onnxval.compare(classifier(), "cpu", INPUTS, against=twin, explain=False).comparisons
+    assert [name.partition("_")[0] for name in found.faults] == [node] * bool(wrong)
+    assert not wrong or f"its weight {wrong} differs" in found.first_divergent.description
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_weight_that_kept_its_name_through_folding_and_quantizing_is_no_fault(tmp_path, form):
+    gain = WEIGHTS["gamma"] / np.sqrt(WEIGHTS["variance"] + 1e-5)
+    weights = {"w1": WEIGHTS["w1"] * gain[:, None, None, None], "b1": (WEIGHTS["b1"] - WEIGHTS["mean"]) * gain}
+    weights["b1"] += WEIGHTS["beta"]
+    text = NETWORK.replace("[norm] n = BatchNormalization(a, gamma, beta, mean, variance)", "").replace(" a =", " n =")
+    found = against(by_orts_quantizer(network(text, **weights), tmp_path, INPUTS, form))
+    assert found.faults == [] and "b1 is" not in found.first_divergent.description
+
+
+def test_another_calibration_is_no_fault_but_a_scale_that_is_not_undone_is(tmp_path):
+    first, second = (by_orts_quantizer(classifier(), tmp_path, {"x": INPUTS["x"] * gain}) for gain in (1, 1.25))
+    assert onnxval.compare(first, "cpu", INPUTS, against=second).comparisons[0].faults == []
+    second.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0.05), "other"))
+    next(node for node in second.graph.node if node.name == "x_DequantizeLinear").input[1] = "other"
+    assert "x_DequantizeLinear" in onnxval.compare(first, "cpu", INPUTS, against=second).comparisons[0].faults
+
+
+@pytest.mark.parametrize(("last", "faults"), [("Softmax(a)", []), ("Add(a, large)", ["shift"])])
+def test_a_changed_bias_is_no_fault_if_it_cancels_but_is_if_it_only_drowns(last, faults):
+    text = f"(float[4,8] x) => (float[4,8] y) {{ [shift] a = Add(x, bias)  y = {last} }}"
+    model, twin = (parse(text, bias=np.full(8, each, np.float32), large=np.float32(1e6)) for each in (1, 2))
+    assert onnxval.compare(model, "cpu", {"x": normal(4, 8)}, against=twin).comparisons[0].faults == faults
+
+
+def test_inspected_samples_each_show_their_own_wrong_weight():
+    text = "(int64[1] i) => (float[1,4] y) { [first] a = Gather(e, i) [second] b = Gather(f, i)  y = Add(a, b) }"
+    table = normal(3, 4)
+    twin = parse(text, e=table * np.float32([[2], [1], [1]]), f=table * np.float32([[1], [1], [2]]))
+    samples = [{"i": np.int64([row])} for row in range(3)]
+    (found,) = onnxval.compare(parse(text, e=table, f=table), "cpu", samples, against=twin, inspect="all").comparisons
+    assert found.faults == ["first", "second"]
+
+
+def test_a_changed_weight_does_not_take_the_blame_for_a_fault_in_the_first_model():
+    require_difference("cpu:opt=none,cpu", *pad_maxpool_fusion())
+    text = """(float[1,3,8,8] x) => (float[1,3,8,8] y) {
+        [pad] a = Pad(x, pads)  BETWEEN  [pool] c = MaxPool<kernel_shape=[3,3]>(b)  [scale] y = Mul(c, k) }"""
+    pads = np.int64([0, 0, 1, 1, 0, 0, 1, 1])
+    model = parse(text.replace("BETWEEN", "").replace("(b)", "(a)"), pads=pads, k=np.float32(1))
+    twin = parse(text.replace("BETWEEN", "b = Max(a, a)"), pads=pads, k=np.float32(1.05))
+    (found,) = onnxval.compare(model, "cpu", {"x": normal(1, 3, 8, 8) - 4}, against=twin).comparisons
+    assert {"pool", "scale"} <= set(found.faults)
