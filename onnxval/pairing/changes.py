@@ -22,7 +22,7 @@ from onnxval.numerics.slices import measure_by_slice
 from onnxval.ops import Trait, Unsupported, evaluate, op_of
 from onnxval.ops.oracle import HALF_TYPES
 from onnxval.pairing.attributes import changed_attribute, named_inputs
-from onnxval.pairing.graphs import Pairing
+from onnxval.pairing.graphs import Pairing, stored_bytes
 from onnxval.pairing.integer_weights import SCALE_ERROR, IntegerWeights
 from onnxval.report import Difference
 
@@ -139,8 +139,7 @@ def _is_quantized(node: ir.Node) -> bool:
 
 
 def _grid(node: ir.Node) -> list[bytes | None]:
-    tensors = (value and ir.convenience.get_const_tensor(value) for value in node.inputs[1:])
-    return [None if tensor is None else tensor.tobytes() for tensor in tensors]
+    return stored_bytes(node)[1:]
 
 
 def _is_whole_quantizer(node: ir.Node) -> bool:

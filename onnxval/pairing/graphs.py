@@ -143,7 +143,9 @@ def _choose(node: ir.Node, alike: list[ir.Node], namesake: ir.Node | None) -> ir
     if namesake in same_type:
         return namesake
     unchanged = [
-        other for other in same_type if other.attributes == node.attributes and _weights(other) == _weights(node)
+        other
+        for other in same_type
+        if other.attributes == node.attributes and stored_bytes(other) == stored_bytes(node)
     ]
     if unchanged:
         return unchanged[0]
@@ -161,7 +163,7 @@ def _stored(node: ir.Node) -> list[ir.TensorProtocol | None]:
     return [ir.convenience.get_const_tensor(value) if value else None for value in node.inputs]
 
 
-def _weights(node: ir.Node) -> list[bytes | None]:
+def stored_bytes(node: ir.Node) -> list[bytes | None]:
     return [None if tensor is None else tensor.tobytes() for tensor in _stored(node)]
 
 
