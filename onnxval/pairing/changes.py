@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 
 from onnxval.audit.findings import Finding, Unknown, Wrong
-from onnxval.audit.own_error import estimates_of, oracle_failure, region_of, slot_estimate
+from onnxval.audit.own_error import estimates_of, oracle_failure, region_of, slot_estimate, slot_tensor
 from onnxval.audit.steps import Slot, Step
 from onnxval.load.lineage import upstream
 from onnxval.load.model import Model, subgraphs
@@ -23,7 +23,7 @@ from onnxval.ops import Trait, Unsupported, evaluate, op_of
 from onnxval.ops.oracle import HALF_TYPES
 from onnxval.pairing.attributes import changed_attribute, named_inputs
 from onnxval.pairing.graphs import Pairing, stored_bytes
-from onnxval.pairing.integer_weights import SCALE_ERROR, IntegerWeights
+from onnxval.pairing.integer_weights import SCALE_ERROR, SUFFIX, IntegerWeights
 from onnxval.report import Difference
 
 # Exporters fold constants in different orders. This is far above that, and far below a gain of 1.0001.
@@ -32,7 +32,7 @@ REEXPORT = 2.0**-17
 _SMALLEST_HALF, _LARGEST_HALVES = 2e-7, (1e4, float16.LARGEST)
 # Where the error falls this many times at a rewritten node, the two graphs have rejoined.
 COLLAPSE = 10
-# A normalisation cancels a shift: the error falls this many times, in both senses, to that of rounding.
+# A normalisation cancels a shift: the error falls at least this many times, to that of rounding.
 _CANCELLED = 1000
 _ROUND_NUMBERS = 8
 # No cast moves a weight by this share of its tensor's largest.
@@ -52,13 +52,13 @@ class _Suspicion:
     # Whether a node that might have undone the change lies between the last measurement and here.
     rewritten: bool
     is_clamp: bool = False
-    # The largest absolute error at the last measurement.
-    max_abs: float = 0.0
+    # A quantizer replaces many nodes, and its noise swells and fades. There, only another change undoes this one.
+    is_firm: bool = False
 
-    def is_undone(self, gap: Difference) -> bool:
-        if gap.size <= min(REEXPORT, self.error / _CANCELLED) and gap.max_abs * _CANCELLED < self.max_abs:
+    def is_undone(self, gap: Difference, cancels: Callable[[], bool]) -> bool:
+        if not gap.differing or ((self.rewritten or self.is_clamp) and gap.size * COLLAPSE < self.error):
             return True
-        return not gap.differing or ((self.rewritten or self.is_clamp) and gap.size * COLLAPSE < self.error)
+        return gap.size <= min(REEXPORT, self.error / _CANCELLED) and cancels()
 
 
 class TwinChanges:
@@ -75,23 +75,24 @@ class TwinChanges:
         for value in () if op_of(step.node).has(Trait.READS_SHAPE) else step.slots:
             carried |= self._carried.get(value, {})
         change, narrowed = _compare(step, partner) if partner is not None else (None, False)
-        if partner is None or change is not None:
-            carried = {name: dataclasses.replace(each, rewritten=True) for name, each in carried.items()}
-        if (
-            partner is not None
-            and change is not None
-            and (effect := self._weigh(step, partner, change.description, gap))
-        ):
-            carried[step.name] = _Suspicion(effect, bool(carried), change.is_clamp)
-        elif partner is None and (weight := self._integer_weights.changed(step.node)):
+        weight = self._integer_weights.changed(step.node) if change is None else None
+        if partner is None or change or weight:
+            carried = {
+                name: dataclasses.replace(each, rewritten=each.rewritten or bool(change or weight) or not each.is_firm)
+                for name, each in carried.items()
+            }
+        if weight is not None:
             region = region_of([step.node], self._prefix)
             self._findings[step.name] = Wrong(region, describe_weight(weight), cause="model", confirmed=True)
-            carried[step.name] = _Suspicion(weight.relative_l2, bool(carried))
+            carried[step.name] = _Suspicion(weight.relative_l2, bool(carried), is_firm=True)
+        elif partner and change and (effect := self._weigh(step, partner, change.description, gap)):
+            is_firm = self._integer_weights.applies and not self._integer_weights.may_be_folded(partner.node)
+            carried[step.name] = _Suspicion(effect, bool(carried), change.is_clamp, is_firm)
         if gap is not None:
             carried = {
-                name: each if each.is_clamp else _Suspicion(gap.size, False, max_abs=gap.max_abs)
+                name: each if each.is_clamp else _Suspicion(gap.size, False, is_firm=each.is_firm)
                 for name, each in carried.items()
-                if not each.is_undone(gap)
+                if not each.is_undone(gap, lambda: partner is not None and _cancels(step, partner))
             }
         if carried:
             self._carried.update(dict.fromkeys(step.node.outputs, carried))
@@ -190,6 +191,8 @@ def _compare_weights(slots: list[Slot], declared: list[ir.Value], step: Step) ->
         parameters = (value and ir.convenience.get_const_tensor(value) for value in later.inputs[1:])
         held = evaluate(later, [held, *(each and to_torch(stored_array(each), step.device) for each in parameters)])[0]
         nodes = {*nodes, later}
+    elif is_float(expected.held) and not is_float(held) and name == f"{declared[1].name}{SUFFIX}":
+        return None, True  # Integer operators read it. IntegerWeights compares its values.
     difference = measure(name, expected.held, held)
     if difference.mismatch:
         return _Change(describe_weight(difference)), False
@@ -284,3 +287,21 @@ def _effect(step: Step, partner: Step) -> float:
         if gap.size > REEXPORT or gap.max_abs > REEXPORT * largest:
             effect = max(effect, gap.size)
     return effect
+
+
+def _input_tensors(step: Step) -> list[Any]:
+    return [None if slot is None else slot_tensor(slot, step.device) for slot in step.inputs]
+
+
+def _cancels(step: Step, partner: Step) -> bool:
+    """Whether the node ignores the gap in its first input on other values too, as a saturated one does not."""
+    try:
+        ours, theirs = _input_tensors(step), _input_tensors(partner)
+        if not (is_float(ours[0]) and is_float(theirs[0])) or ours[0].shape != theirs[0].shape or not ours[0].numel():
+            return False
+        shift = ours[0] - theirs[0]
+        probe = torch.randn(shift.shape, generator=torch.Generator().manual_seed(0)).to(shift)
+        gap = measure("", *(evaluate(step.node, [x, *ours[1:]])[0] for x in (probe, probe + shift)))
+    except Unsupported:
+        return False
+    return max(gap.size, gap.max_abs) * _CANCELLED < min(1.0, float(shift.abs().max()))

@@ -52,22 +52,18 @@ def _pair_forwards(reference: ir.Graph, candidate: ir.Graph) -> tuple[dict[ir.Va
     quantizable = {value.name: value for value in _fed(reference)} | named
     readers: dict[tuple[ir.Value | None, ...], list[ir.Node]] = defaultdict(list)
     for node in reference:
-        readers[tuple(before_conversions(value) for value in reads(node) if value not in constants)].append(node)
+        readers[tuple(_root(value) for value in reads(node) if value not in constants)].append(node)
     claimed: set[ir.Node] = set()
     clamps_left = _clamps_left(candidate)
     for node in candidate:
         if node.outputs[0] in constants:
             continue
         sources = (
-            tensors.get(value if _is_dequantized(value) else before_conversions(value))
+            tensors.get(value if _is_dequantized(value) else _root(value))
             for value in reads(node)
             if value not in constants
         )
-        alike = [
-            other
-            for other in readers[tuple(before_conversions(v) if v else None for v in sources)]
-            if other not in claimed
-        ]
+        alike = [other for other in readers[tuple(_root(v) if v else None for v in sources)] if other not in claimed]
         namesake = outputs.get(node.outputs[0]) or named.get(node.outputs[0].name or "")
         partner = _choose(node, alike, namesake.producer() if namesake else None)
         if partner is not None:
@@ -81,18 +77,14 @@ def _pair_forwards(reference: ir.Graph, candidate: ir.Graph) -> tuple[dict[ir.Va
             if found := found or quantizable.get((value.name or "").removesuffix("_quantized")):
                 tensors[value] = found
         made = node.outputs[0]
-        if op_of(node).output_scale is not None and made in tensors and before_conversions(made) not in clamps_left:
+        if op_of(node).output_scale is not None and made in tensors and _root(made) not in clamps_left:
             tensors[made] = _past_clamp(tensors[made])
     return tensors, partners
 
 
 def _clamps_left(graph: ir.Graph) -> set[ir.Value]:
     """The tensors that a Relu or a Clip reads, through any conversions."""
-    return {
-        before_conversions(read)
-        for node in graph
-        if op_of(node).has(Trait.CLAMPS) and (read := node.inputs[0]) is not None
-    }
+    return {_root(read) for node in graph if op_of(node).has(Trait.CLAMPS) and (read := node.inputs[0]) is not None}
 
 
 def _past_clamp(value: ir.Value) -> ir.Value:
@@ -171,7 +163,7 @@ def _shapes(node: ir.Node) -> list[tuple[int, ...] | None]:
     return [None if tensor is None else tuple(tensor.shape.numpy()) for tensor in _stored(node)]
 
 
-def before_conversions(value: ir.Value) -> ir.Value:
+def _root(value: ir.Value) -> ir.Value:
     while (node := value.producer()) is not None and _converts(node) and node.inputs[0] is not None:
         value = node.inputs[0]
     return value

@@ -203,21 +203,23 @@ CLASSIFIER = """(float[1,3,16,16] x) => (float[1,8] y) {
 
 
 def classifier(wrong=None):
-    weights = {"w1": WEIGHTS["w1"].copy(), "b1": WEIGHTS["b1"], "w": normal(8, 64, seed=9) / 8}
+    weights = {"w1": WEIGHTS["w1"].copy(), "b1": WEIGHTS["b1"].copy(), "w": normal(8, 64, seed=9) / 8}
     if wrong:
         weights[wrong][2] *= -1
     return parse(CLASSIFIER, **weights)
 
 
-@pytest.mark.parametrize(("wrong", "node"), [(None, None), ("w1", "conv"), ("w", "dense")])
+@pytest.mark.parametrize(("wrong", "node"), [(None, None), ("w1", "conv"), ("b1", "conv"), ("w", "dense")])
 @pytest.mark.parametrize(
     "options",
     [{"inputs": INPUTS, "form": form, "per_channel": each} for form in ("QDQ", "QOperator") for each in (False, True)]
     + [{}],
 )
 def test_a_wrong_weight_is_found_however_the_quantizer_rewrote_its_node(tmp_path, options, wrong, node):
-    twin = by_orts_quantizer(classifier(wrong), tmp_path, **options)
+    twin = by_orts_quantizer(classifier(wrong), tmp_path, reduce_range=True, **options)
     (found,) = onnxval.compare(classifier(), "cpu", INPUTS, against=twin, explain=False).comparisons
+    # The dynamic quantizer adds a convolution's bias in a node of its own.
+    node = "a" if wrong == "b1" and not options else node
     assert [name.partition("_")[0] for name in found.faults] == [node] * bool(wrong)
     assert not wrong or f"its weight {wrong} differs" in found.first_divergent.description
 
@@ -265,3 +267,45 @@ def test_a_changed_weight_does_not_take_the_blame_for_a_fault_in_the_first_model
     twin = parse(text.replace("BETWEEN", "b = Max(a, a)"), pads=pads, k=np.float32(1.05))
     (found,) = onnxval.compare(model, "cpu", {"x": normal(1, 3, 8, 8) - 4}, against=twin).comparisons
     assert {"pool", "scale"} <= set(found.faults)
+
+
+def test_a_softmax_that_is_only_saturated_cancels_nothing():
+    text = "(float[1,3] x) => (float[1,3] y) { [shift] a = Add(x, bias)  y = Softmax(a) }"
+    model, twin = (parse(text, bias=np.float32([each, 0, 0])) for each in (0, 2))
+    (found,) = onnxval.compare(model, "cpu", {"x": np.float32([[-18, 0, 0]])}, against=twin).comparisons
+    assert found.faults == ["shift"]
+
+
+PRODUCTS = "(float[4,8] x) => (float[4,8] y) { [first] a = MatMul(x, p)  [second] y = MatMul(a, q) }"
+SQUARES = {"p": normal(8, 8, seed=1), "q": normal(8, 8, seed=2)}
+
+
+@pytest.mark.parametrize(
+    ("twin", "faults"),
+    [
+        (parse(PRODUCTS, p=SQUARES["p"].T, q=SQUARES["q"]), ["first_quant"]),
+        (parse(PRODUCTS.replace("x, p", "x, q").replace("a, q", "a, p"), p=SQUARES["q"], q=SQUARES["p"]), []),
+    ],
+)
+def test_a_transposed_integer_weight_is_a_fault_and_exchanged_names_are_none(tmp_path, twin, faults):
+    twin = by_orts_quantizer(twin, tmp_path)
+    found = onnxval.compare(parse(PRODUCTS, **SQUARES), "cpu", {"x": normal(4, 8)}, against=twin, explain=False)
+    assert found.comparisons[0].faults == faults
+
+
+def test_a_wrong_integer_weight_stays_a_fault_where_the_noise_fades(tmp_path):
+    text = """(float[4,8] x) => (float[4,8] y) {
+        [first] a = MatMul(x, p)  b = Add(a, large)  [second] y = MatMul(b, q) }"""
+    model, twin = (parse(text, p=SQUARES["p"] * gain, q=SQUARES["q"], large=np.float32(200)) for gain in (1, 2))
+    inputs = {"x": normal(4, 8)}
+    twin = by_orts_quantizer(twin, tmp_path, inputs, "QOperator")
+    assert onnxval.compare(model, "cpu", inputs, against=twin, explain=False).comparisons[0].faults == ["first_quant"]
+
+
+@pytest.mark.parametrize(("gain", "faults"), [(1, []), (2, ["rows"])])
+def test_an_embedding_that_an_integer_operator_reads(tmp_path, gain, faults):
+    text = "(int64[4] i) => (float[4,8] y) { [rows] a = Gather(p, i)  y = MatMul(a, q) }"
+    inputs = {"i": np.arange(4)}
+    twin = by_orts_quantizer(parse(text, p=SQUARES["p"] * gain, q=SQUARES["q"]), tmp_path, inputs, "QOperator")
+    (found,) = onnxval.compare(parse(text, **SQUARES), "cpu", inputs, against=twin, explain=False).comparisons
+    assert found.faults == faults
