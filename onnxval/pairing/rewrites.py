@@ -15,7 +15,8 @@ from onnxval.audit.own_error import region_of
 from onnxval.audit.side import audit
 from onnxval.load.model import Value, reads
 from onnxval.numerics.difference import measure
-from onnxval.pairing.changes import COLLAPSE, REEXPORT
+from onnxval.pairing.changed_nodes import REEXPORT
+from onnxval.pairing.changes import COLLAPSE
 from onnxval.pairing.conversion import is_narrow
 from onnxval.pairing.graphs import Pairing, constant_values
 from onnxval.pairing.trace import Trace, lasting_gaps

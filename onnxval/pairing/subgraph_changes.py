@@ -14,7 +14,7 @@ from onnxval.errors import ProviderError
 from onnxval.numerics.difference import measure
 from onnxval.numerics.slices import measure_by_slice
 from onnxval.ops import Unsupported
-from onnxval.pairing.changes import REEXPORT, describe_weight
+from onnxval.pairing.changed_nodes import REEXPORT, describe_weight
 from onnxval.pairing.conversion import is_narrow
 from onnxval.pairing.graphs import Pairing, pair_graphs
 from onnxval.pairing.lockstep import lockstep

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from onnxval.experiments.faults import audit_and_narrow
-from onnxval.pairing.changes import REEXPORT, has_other_weights
+from onnxval.pairing.changed_nodes import REEXPORT, has_other_weights
 from onnxval.pipeline.cases import Case
 from onnxval.pipeline.examination import Examination, audits_of, examine
 

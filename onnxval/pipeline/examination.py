@@ -15,7 +15,7 @@ from onnxval.experiments.causes import CauseSearch
 from onnxval.experiments.flips import Decider, FlipSearch
 from onnxval.experiments.trial import Trial
 from onnxval.ops import Trait, op_of
-from onnxval.pairing.changes import REEXPORT
+from onnxval.pairing.changed_nodes import REEXPORT
 from onnxval.pairing.decisions import Decisions
 from onnxval.pairing.rewrites import judge_rewrites, lost_outputs
 from onnxval.pairing.subgraph_changes import judge_subgraphs
