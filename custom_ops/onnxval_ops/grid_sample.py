@@ -14,7 +14,7 @@ from onnxval_ops.launch import EXACT, cdiv, check_choice, check_tensor, index_ty
 
 TILE = (64, 32)  # points × channels
 WARPS = 8
-# For `for_sampling`. These and the tile were the quickest on an H100.
+# For `for_sampling`. These and the tile were among the quickest on an H100.
 COPIED_PIXELS, LAG = 256, 0.6
 
 _FLOATS = (torch.float32, torch.float16)
