@@ -186,11 +186,11 @@ def _locate(detection: Detection, keeper: int, node: ir.Node, reference: Observe
         selection = (pair.reference, pair.candidate)[keeper]
         disputed = pair.disputed()
         image, label = pair.prefix
-        for index in disputed[selection.is_kept[disputed]].tolist():
-            likeness = _likeness(detection, selection, index)
-            rank = likeness, float(image == detection.image), float(label == detection.label)
-            if likeness and (best is None or rank > best[0]):
-                best = rank, pair, index
+        kept = disputed[selection.is_kept[disputed]]
+        likeness = _likeness(detection, selection, kept)
+        rank = float(likeness.max(initial=0)), float(image == detection.image), float(label == detection.label)
+        if rank[0] and (best is None or rank > best[0]):
+            best = rank, pair, int(kept[likeness.argmax()])
     if best is None:
         return None
     _, pair, index = best
@@ -221,15 +221,14 @@ def _choice(node: ir.Node, reference: Observed, candidate: Observed) -> Choice:
     return Choice((theirs, ours), flip)
 
 
-def _likeness(detection: Detection, selection: Selection, index: int) -> float:
-    """Zero if the box is another. A graph may rescale a box or rescore it after suppression, but seldom both."""
-    overlap = 0.0
+def _likeness(detection: Detection, selection: Selection, indices: Array) -> Array:
+    """Zero where the box is another. A graph may rescale a box or rescore it after suppression, but seldom both."""
+    overlap = np.zeros(len(indices))
     if detection.box is not None:
         box = np.array(detection.box)
-        overlap = float(iou(selection.boxes[index], np.stack([box, box[[1, 0, 3, 2]]])).max())
-    same_score = bool(is_score_of(detection, selection.scores[index]))
-    same_anchor = detection.anchor == index
-    return overlap + same_score + same_anchor if same_score or same_anchor or overlap >= _SAME_BOX_IOU else 0.0
+        overlap = iou(selection.boxes[indices, None], np.stack([box, box[[1, 0, 3, 2]]])).max(axis=1)
+    same_score, same_anchor = is_score_of(detection, selection.scores[indices]), indices == detection.anchor
+    return np.where(same_score | same_anchor | (overlap >= _SAME_BOX_IOU), overlap + same_score + same_anchor, 0.0)
 
 
 OPS = [
