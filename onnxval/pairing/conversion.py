@@ -17,6 +17,7 @@ from onnxval.ops import Trait, op_of
 from onnxval.ops.oracle import HALF_TYPES
 from onnxval.pairing.attributes import changed_factor
 from onnxval.pairing.graphs import Pairing, constant_values, pair_graphs
+from onnxval.pairing.integer_weights import SUFFIX
 from onnxval.runtimes.ort.converters import quantizable_operators
 from onnxval.runtimes.ort.element_types import declared_types, with_element_types
 from onnxval.runtimes.outline import outline
@@ -94,7 +95,7 @@ class Conversion:
         # No type is known past an operator from a user's library.
         maker = version.producer()
         is_quantizer = maker is not None and op_of(maker).has(Trait.QUANTIZES)
-        return is_quantizer or (version.name or "").endswith("_quantized")
+        return is_quantizer or (version.name or "").endswith(SUFFIX)
 
     def is_quantized(self, value: ir.Value) -> bool:
         return any(self.is_integer(version, value) for version in self.versions.get(value, ()))

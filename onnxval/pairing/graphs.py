@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxval.load.model import reads
 from onnxval.load.names import match_names
 from onnxval.ops import Trait, is_random, op_of
+from onnxval.pairing.integer_weights import SUFFIX
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _pair_forwards(reference: ir.Graph, candidate: ir.Graph) -> tuple[dict[ir.Va
             found = outputs.get(value) or tensors.get(value) or named.get(value.name or "")
             if found is None and _converts(node) and node.inputs[0] is not None:
                 found = tensors.get(node.inputs[0])
-            if found := found or quantizable.get((value.name or "").removesuffix("_quantized")):
+            if found := found or quantizable.get((value.name or "").removesuffix(SUFFIX)):
                 tensors[value] = found
         made = node.outputs[0]
         if op_of(node).output_scale is not None and made in tensors and _root(made) not in clamps_left:
