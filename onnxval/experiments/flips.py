@@ -53,12 +53,12 @@ class FlipSearch:
         flipped = {self._top(selection.name) for selection in decisions.selections}
         later = self._index.descendants(flipped)
         self._steps, self._decided = list(decisions.steps), decisions.rows | decisions.steps
-        self._forcing = Forcing(trial, self._decided)
         self._most_runs = _MOST_RUNS_IN_FULL if in_full else _MOST_RUNS
         self._bytes_left = _MOST_RESULT_BYTES
         self._searches: dict[str, list[tuple[str, SingleFlipSearch]]] = {}
         # The nodes whose choice of rows can be forced, in the graph's order.
         self._rows = [name for name in decisions.rows if name in flipped | later] if self._experiment else []
+        self._forcing = Forcing(trial, self._decided, self._rows)
         needs_aligning = bool(later) if in_full else not later.isdisjoint(decisions.rows)
         aligned = self._forced_trace(self._rows) if self._rows and needs_aligning else None
         self.trace = _realigned(trace, aligned, {name for name in self._index.nodes if self._top(name) in later})

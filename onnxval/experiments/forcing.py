@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxval.comparison.gate import Results
@@ -14,17 +15,21 @@ from onnxval.ops import flips
 from onnxval.pairing.trace import CANDIDATE
 from onnxval.runtimes import Edit, Run, Side
 
-# Each forced tensor's name, type and rank.
-Signature = frozenset[tuple[str, ir.DataType, int]]
+# Each forced tensor's name, type and rank, and whether it has a switch.
+Signature = frozenset[tuple[str, ir.DataType, int, bool]]
 # The same model object lets a provider keep the session for the next sample.
 _rewired_models: weakref.WeakKeyDictionary[Model, dict[Signature, Model]] = weakref.WeakKeyDictionary()
 
 
 class Forcing:
-    """`decided` has the tensors to force at each node. The methods raise ProviderError if the runtime refuses that."""
+    """`decided` has the tensors to force at each node. The methods raise ProviderError if the runtime refuses that.
 
-    def __init__(self, trial: Trial, decided: Mapping[str, Mapping[str, Value]]):
-        self._trial, self._decided = trial, decided
+    A search forces more or fewer of the nodes that choose `rows`, but always the first. The others get a switch, so
+    that one session serves the whole search. A rounding gets none: even when off, it would prevent a fusion.
+    """
+
+    def __init__(self, trial: Trial, decided: Mapping[str, Mapping[str, Value]], rows: Sequence[str]):
+        self._trial, self._decided, self._switched = trial, decided, rows[1:]
         self._results: dict[frozenset[str], Results] = {}
         self._own: dict[frozenset[str], Mapping[str, Value]] = {}
 
@@ -33,27 +38,34 @@ class Forcing:
 
         `instead` gives other values for some of their tensors.
         """
-        values = {name: value for node in nodes for name, value in self._decided[node].items()} | dict(instead or {})
-        return self._trial.candidate.edited(force(values), {_input_name(name): value for name, value in values.items()})
+        values = {name: value for node in (*nodes, *self._switched) for name, value in self._decided[node].items()}
+        values |= instead or {}
+        switches = {name: np.array(node in nodes) for node in self._switched for name in self._decided[node]}
+        inputs = {_input_name(name): value for name, value in values.items()}
+        inputs |= {_switch_name(name): is_on for name, is_on in switches.items()}
+        return self._trial.candidate.edited(_force(values, switches), inputs)
 
     def results(self, nodes: Collection[str]) -> Results:
         if (key := frozenset(nodes)) not in self._results:
-            self._results[key] = self.results_of(self.run(nodes))
+            run, tensors = self.run(nodes), {name for node in nodes for name in self._decided[node]}
+            self._own[key] = {name: value for name, value in (run.outputs or {}).items() if name in tensors}
+            self._results[key] = self.results_of(run)
         return self._results[key]
 
     def own(self, nodes: Collection[str]) -> Mapping[str, Value]:
         """What these nodes decide themselves, by tensor, when all of them are forced."""
-        if (key := frozenset(nodes)) not in self._own:
-            self._own[key] = self.run(nodes).outputs or {}
-        return self._own[key]
+        self.results(nodes)
+        return self._own[frozenset(nodes)]
 
     def results_of(self, run: Run) -> Results:
         names = zip(self._trial.candidate.model.outputs, run.model.outputs, strict=False)
         return self._trial.results({CANDIDATE: {own.name: (run.outputs or {})[forced.name] for own, forced in names}})
 
 
-def force(values: Mapping[str, Value]) -> Edit:
-    signature = frozenset((name, ir.DataType.from_numpy(value.dtype), value.ndim) for name, value in values.items())
+def _force(values: Mapping[str, Value], switched: Collection[str]) -> Edit:
+    signature = frozenset(
+        (name, ir.DataType.from_numpy(value.dtype), value.ndim, name in switched) for name, value in values.items()
+    )
 
     def edit(side: Side) -> Side:
         known = _rewired_models.setdefault(side.model, {})
@@ -68,19 +80,43 @@ def _input_name(tensor: str) -> str:
     return f"{tensor}/forced"
 
 
+def _switch_name(tensor: str) -> str:
+    return f"{tensor}/is_forced"
+
+
 def _rewired(model: Model, signature: Signature) -> Model:
-    copy, kinds = model.onnx.clone(), {name: (dtype, rank) for name, dtype, rank in signature}
+    copy, kinds = model.onnx.clone(), {each[0]: each[1:] for each in signature}
     graph = copy.graph
     for node in list(graph):
         for position, value in enumerate(node.outputs):
             if value.name in kinds:
-                dtype, rank = kinds[value.name or ""]
+                dtype, rank, has_switch = kinds[value.name or ""]
                 given = ir.val(_input_name(value.name or ""), dtype, ir.Shape([None] * rank))
                 graph.inputs.append(given)
                 replacements = {position: ir.node("Identity", [given])} | flips.derived_outputs(node, position, given)
                 for index, replacement in replacements.items():
                     _redirect(graph, node, node.outputs[index], replacement)
+                if has_switch:
+                    _add_switch(graph, node, value, given)
     return load_model(copy)
+
+
+def _add_switch(graph: ir.Graph, node: ir.Node, own: ir.Value, given: ir.Value) -> None:
+    """The readers of `given` get the node's `own` output instead, while a further input is false."""
+    is_on = ir.val(_switch_name(own.name or ""), ir.DataType.BOOL, ir.Shape([]))
+    graph.inputs.append(is_on)
+
+    def like_given(suffix: str) -> ir.Value:
+        return ir.Value(name=f"{own.name}/{suffix}", type=given.type, shape=given.shape)
+
+    def branch(name: str, source: ir.Value) -> ir.Graph:
+        result = like_given(name)
+        return ir.Graph([], [result], nodes=[ir.node("Identity", [source], outputs=[result], name=name)], name=name)
+
+    chosen = like_given("switched")
+    given.replace_all_uses_with(chosen)
+    branches = {name: branch(name, source) for name, source in (("then_branch", given), ("else_branch", own))}
+    graph.insert_after(node, ir.node("If", [is_on], branches, outputs=[chosen], name=chosen.name))
 
 
 def _redirect(graph: ir.Graph, node: ir.Node, value: ir.Value, replacement: ir.Node) -> None:
