@@ -8,13 +8,14 @@ import os
 import sys
 
 from onnxval.cli import main
-from onnxval.environment import collect_rarely
+from onnxval.environment import collect_rarely, reuse_freed_memory
 from onnxval.load.user_code import has_run_any
 
 
 def run() -> None:
     """Python would spend most of a second taking torch's objects apart. Only a user's open files could need that."""
     collect_rarely()
+    reuse_freed_memory()
     try:
         main(prog_name="onnxval")
     except SystemExit as ending:

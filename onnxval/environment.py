@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 import importlib
 import os
+import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _RARE_COLLECTIONS = 50_000, 10, 10
+# mallopt's M_MMAP_THRESHOLD, at its limit, and M_TRIM_THRESHOLD.
+_MALLOC_OPTIONS = {-3: 32 << 20, -1: 128 << 20}
+# For a worker's still larger tensors. glibc reads this only as a process starts.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def quiet_onnxruntime() -> None:
@@ -45,6 +51,13 @@ def tune_torch() -> None:
 def collect_rarely() -> None:
     """For a process of our own. The collector would keep walking a graph's many long-lived objects."""
     gc.set_threshold(*_RARE_COLLECTIONS)
+
+
+def reuse_freed_memory() -> None:
+    """For a process of our own. Faulting in a fresh tensor's pages can take longer than the arithmetic on it."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 @contextmanager

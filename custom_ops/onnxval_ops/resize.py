@@ -29,8 +29,10 @@ from onnxval_ops.resize_taps import (
 TILES = {"nearest": ((4, 512), 4), "linear": ((4, 512), 4), "cubic": ((8, 64), 2), "antialias": ((4, 128), 4)}
 # Where the inner axis allows 16-byte reads. With fewer outputs than threads, taps skip shared memory.
 VECTOR_TILE = ((32, 128), 8)
-# Windows × lanes of a program that works in strips, and its warps. The interpreter would pay for every step.
-STRIPS = {} if INTERPRETED else {"linear": ((4, 512), 4), "cubic": ((8, 128), 2)}
+# Output rows × lanes of a program that works in strips, and its warps. The interpreter would pay for every step.
+STRIPS = {} if INTERPRETED else {"linear": ((8, 512), 4), "cubic": ((16, 512), 8)}
+# The rows of one window are unrolled, so strips serve up to this scale.
+LARGEST_STRIP_SCALE = 32
 
 Numbers = Sequence[float] | torch.Tensor | np.ndarray | None
 
@@ -136,7 +138,7 @@ def _plan(
     shape, passes = tuple(axis.length for axis in geometry), list[_Pass]()
     groups = _groups(geometry, method)
     on_image = sorted(axis for group in groups for axis in group) == [len(shape) - 2, len(shape) - 1]
-    if method.kernel in STRIPS and on_image and geometry[-2].resized >= geometry[-2].length:
+    if method.kernel in STRIPS and on_image and 1 <= geometry[-2].resized / geometry[-2].length <= LARGEST_STRIP_SCALE:
         groups, passes = [], [_pass_in_strips(geometry, method, device)]
     for group in groups:
         fixed_point = method.integer and (method.antialias or (len(geometry) == 4 and group == range(1, 3)))
@@ -231,23 +233,28 @@ def _pass(
 def _pass_in_strips(geometry: Sequence[Axis], method: _Method, device: torch.device) -> _Pass:
     *before, height, width = geometry
     rows, columns = _taps(height, method, False), _taps(width, method, False)
-    (windows, lanes), warps = STRIPS[method.kernel]
+    (strip_rows, lanes), warps = STRIPS[method.kernel]
+    window_rows, taps = cdiv(height.resized, height.length), len(rows.indices)
+    windows = max(strip_rows // max(window_rows, 2), 1)
     planes, input_plane = math.prod(axis.length for axis in before), height.length * width.length
-    sequence, starts = sliding_windows(rows.indices)
+    sequence, starts = sliding_windows(rows.indices, window_rows)
     strips = cdiv(int(starts[-1]) + 1, windows)
     extent = max(planes * input_plane, (planes + 8) * height.resized * width.resized)
     index = np.int32 if index_type(extent).primitive_bitwidth == 32 else np.int64
     is_cubic = method.kernel == "cubic"
+    first_rows = np.searchsorted(starts, np.arange(strips * windows + 1))
+    weights = rows.weights.T.take(first_rows[:-1, None] + np.arange(window_rows), axis=0, mode="clip")
     tables = (
         columns.indices.astype(index),
         columns.weights / columns.weights[4] if is_cubic else columns.weights,
         np.pad(sequence * width.length, (0, windows), "edge").astype(index),
-        np.searchsorted(starts, np.arange(strips * windows + 1)).astype(index),
-        rows.weights.T,
+        first_rows.astype(index),
+        weights[..., :taps],
+        weights[..., -1],
     )
     launch = resize_kernels.strips[(strips * cdiv(planes * width.resized, lanes),)]
-    arguments = (planes, input_plane, height.resized, strips), width.resized, _on_device(tables, device)
-    constants = windows, lanes, index_type(extent), len(rows.indices), is_cubic and method.exclude_outside
+    arguments = (planes, input_plane, height.resized, width.resized, strips), _on_device(tables, device)
+    constants = windows, window_rows, lanes, index_type(extent), taps, is_cubic and method.exclude_outside
     return _Pass(
         (*(axis.length for axis in before), height.resized, width.resized),
         lambda x, y: launch(x, y, *arguments, *constants, num_warps=warps, **EXACT),

@@ -130,15 +130,21 @@ def antialias(
     _store(target, result, wanted)
 
 
-# Knowing the columns to be a multiple of 16, Triton would widen the stores by way of shared memory.
-@triton.jit(do_not_specialize=["columns"])
+@triton.jit
+def _pair(pointer: tl.tensor) -> tl.tuple:
+    """Two neighbouring floats in one load."""
+    bits = tl.load(pointer.to(tl.pointer_type(tl.int64)))
+    return bits.to(tl.int32).to(tl.float32, bitcast=True), (bits >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def strips(
     x: tl.tensor,
     y: tl.tensor,
     shape: tl.tuple,
-    columns: tl.tensor,
     tables: tl.tuple,
     WINDOWS: tl.constexpr,
+    ROWS: tl.constexpr,
     LANES: tl.constexpr,
     INDEX: tl.constexpr,
     TAPS: tl.constexpr,
@@ -146,11 +152,12 @@ def strips(
 ) -> None:
     """`linear` with 2 TAPS, or both passes of `cubic` with 4, where neighbouring output rows share their input rows.
 
-    A window is TAPS neighbours in `row_starts`, and gives the output rows from its entry in `first_rows` to the next.
-    Each lane takes one column of one plane through so many WINDOWS, and reads each of their rows once.
+    A window is TAPS neighbours in `row_starts`, and gives the output rows from its entry in `first_rows` to the next:
+    ROWS at most. `row_weights` is [windows, ROWS, TAPS], and `row_totals` [windows, ROWS]. Each lane takes one column
+    of one plane through so many WINDOWS, and reads each of their rows once.
     """
-    planes, input_plane, rows, strips_in_plane = shape
-    column_indices, column_weights, row_starts, first_rows, row_weights = tables
+    planes, input_plane, rows, columns, strips_in_plane = shape
+    column_indices, column_weights, row_starts, first_rows, row_weights, row_totals = tables
     program = tl.program_id(0).to(INDEX)
     lane, window = program // strips_in_plane * LANES + tl.arange(0, LANES), program % strips_in_plane * WINDOWS
     plane, column = lane // columns, lane % columns
@@ -174,22 +181,23 @@ def strips(
         if TAPS == 4:
             kept += (along,)
 
-    ends: tl.tuple = ()
+    firsts: tl.tuple = ()
+    for j in tl.static_range(WINDOWS + 1):
+        firsts += (tl.load(first_rows + window + j),)
+    target, idle = y + (plane * rows * columns + column), tl.where(plane < planes, 0, ROWS)
+    row_weights += window * ROWS * TAPS
     for j in tl.static_range(WINDOWS):
-        ends += (tl.load(first_rows + window + j + 1),)
-    row, target = tl.load(first_rows + window), y + (plane * rows * columns + column)
-    for j in tl.static_range(WINDOWS):
-        while row < ends[j]:
-            down = row_weights + row * (2 if TAPS == 2 else 5)
-            result = 0.0
+        for k in tl.static_range(ROWS):
+            down, result = _pair(row_weights + (j * ROWS + k) * TAPS), 0.0
+            if TAPS == 4:
+                down += _pair(row_weights + (j * ROWS + k) * TAPS + 2)
             for i in tl.static_range(4):
                 if TAPS == 2:
-                    term = (across[i % 2] * tl.load(down + i // 2)) * kept[2 * j + i]
+                    term = (across[i % 2] * down[i // 2]) * kept[2 * j + i]
                     result = term if i == 0 else result + term
                 else:
-                    term = tl.load(down + i) * kept[j + i]
-                    result += tl.div_rn(term, tl.load(down + 4)) if DIVIDE else term
+                    term = down[i] * kept[j + i]
+                    result += tl.div_rn(term, tl.load(row_totals + (window + j) * ROWS + k)) if DIVIDE else term
             if TAPS == 4 and y.dtype.element_ty.is_int():
                 result = tl.floor(result + 0.5)
-            _store(target + row * columns, result, plane < planes)
-            row += 1
+            _store(target + (firsts[j] + k) * columns, result, idle < firsts[j + 1] - firsts[j] - k)

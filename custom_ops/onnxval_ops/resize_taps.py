@@ -85,12 +85,18 @@ def antialias_taps(
     return Taps(np.where(inside, indices, -1).astype(np.int64), weights)
 
 
-def sliding_windows(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A short sequence of inputs in which each output's taps are neighbours, and where in it each output's start."""
+def sliding_windows(indices: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """A short sequence of inputs in which each output's taps are neighbours, and where in it each output's start.
+
+    At `most` so many outputs have the same start.
+    """
     taps, outputs = indices.shape
     new = np.full(outputs, taps)
     for count in reversed(range(taps)):
         new[1:][(indices[count:, :-1] == indices[: taps - count, 1:]).all(axis=0)] = count
+    places = np.arange(outputs)
+    sharing = places - np.maximum.accumulate(np.where(new > 0, places, 0))
+    new[(sharing > 0) & (sharing % most == 0)] = taps
     return indices.T[np.arange(taps) >= taps - new[:, None]], new.cumsum() - taps
 
 

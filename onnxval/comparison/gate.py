@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxval.detections import Outcome, Reader
 from onnxval.load.model import Value
-from onnxval.numerics.difference import measure
+from onnxval.numerics.difference import measure, same_bits
 from onnxval.numerics.margins import figures
 from onnxval.numerics.slices import measure_by_slice
 from onnxval.report import Difference
 from onnxval.runtimes import Arrays
 
 GATE = 0.01
+
+
+class Changes(NamedTuple):
+    """The part of `Results` that says which of them changed."""
+
+    outcome: Outcome | None
+    failing: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -75,8 +83,20 @@ class Gate:
 
     def compare(self, inputs: Arrays, reference: Arrays, candidate: Arrays) -> Results:
         """Both sides' outputs go by the reference's names."""
+        differences = [measure(name, value, candidate[name]) for name, value in reference.items() if name in candidate]
+        found = self._apply(inputs, reference, candidate, differ=any(each.differing for each in differences))
+        is_void = all_nan(reference) and all_nan(candidate)
+        return replace(found, differences=differences + found.differences, all_nan=is_void)
+
+    def changes(self, inputs: Arrays, reference: Arrays, candidate: Arrays) -> Changes:
+        """For a search over many runs. Measuring outputs as large as masks would take most of its time."""
+        differ = not all(same_bits(value, candidate[name]) for name, value in reference.items() if name in candidate)
+        found = self._apply(inputs, reference, candidate, differ)
+        return Changes(found.outcome, found.failing)
+
+    def _apply(self, inputs: Arrays, reference: Arrays, candidate: Arrays, differ: bool) -> Results:
+        """Its `differences` are only those of the outputs that the candidate lacks."""
         gated = {name: (reference[name], candidate[name]) for name in reference if name in candidate}
-        differences = {name: measure(name, *pair) for name, pair in gated.items()}
         lost = {
             name: Difference(name, 1, 1, mismatch="the second model lacks it")
             for name in reference
@@ -89,7 +109,7 @@ class Gate:
             # A classifier and a map read one output, which stays under the gate.
             read = tuple(self.reader.outputs or ([self.reader.output] if hasattr(self.reader, "output") else reference))
             gated = {name: pair for name, pair in gated.items() if name not in self.reader.outputs}
-            gated |= outcome.aligned if any(each.differing for each in differences.values()) else {}
+            gated |= outcome.aligned if differ else {}
         measured = {name: measure_by_slice(name, *pair) for name, pair in gated.items() if name not in lost}
         objections = {
             name: self._objection(name, each, *gated[name], cosines.get(name)) for name, each in measured.items()
@@ -99,8 +119,7 @@ class Gate:
         }
         severity = max((each.size for each in (measured | lost).values()), default=0.0)
         cosine = min(cosines.values(), default=None)
-        is_void = all_nan(reference) and all_nan(candidate)
-        return Results(list((differences | lost).values()), outcome, failing, severity, read, is_void, cosine)
+        return Results(list(lost.values()), outcome, failing, severity, read, cosine=cosine)
 
     def embeddings(self, outputs: Arrays) -> list[str]:
         """The outputs that `min_cosine` gates."""

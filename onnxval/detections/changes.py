@@ -118,7 +118,7 @@ def _changed_mask_iou(before: Array, after: Array, level: float) -> float | None
         return 0.0
     first, second = before > level, after > level
     crossed, union = first != second, np.count_nonzero(first | second)
-    if not crossed.any():
+    if not union or 1 - np.count_nonzero(crossed) / union >= SAME_MASK_IOU:
         return None
     typical = np.abs(before[finite & (first | second)]).mean()
     clearly = np.count_nonzero(~(np.abs(before[crossed] - after[crossed]) <= _SAME_PIXEL_SHARE * typical))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxval.audit.graph_index import index_of
-from onnxval.comparison.gate import Results
+from onnxval.comparison.gate import Changes, Results
 from onnxval.detections import locate
 from onnxval.errors import ProviderError
 from onnxval.experiments.forcing import Forcing
@@ -28,7 +28,9 @@ _JUMP = 2.0
 _MOST_RUNS_IN_FULL, _MOST_RUNS = 64, 12
 # Large results, such as masks, make each run slow. All of a sample's searches together compare no more than this.
 _MOST_RESULT_BYTES = 3 << 29
-Persists = Callable[[Results], bool]
+Persists = Callable[[Changes], bool]
+# Traces a trial in the way that gave the first trace, in full or only at these nodes.
+Retrace = Callable[[Trial, Collection[str] | None], Trace]
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,11 @@ class Decider:
 class FlipSearch:
     """`trace` is realigned: past a flipped choice of rows, its gaps and flips are row for row.
 
-    `retrace` traces a trial in the way that gave the first trace. Without `experiment`, nothing is forced. Unless the
-    trace is `in_full`, no run is spent on what cannot change the deciding node.
+    Without `experiment`, nothing is forced. Unless the trace is `in_full`, no run is spent on what cannot change the
+    deciding node.
     """
 
-    def __init__(self, trial: Trial, trace: Trace, retrace: Callable[[Trial], Trace], experiment: bool, in_full: bool):
+    def __init__(self, trial: Trial, trace: Trace, retrace: Retrace, experiment: bool, in_full: bool):
         self._trial, self._retrace = trial, retrace
         self._index = index_of(trial.candidate.model)
         self._experiment = experiment and trial.candidate.runtime.can_rerun
@@ -58,9 +60,11 @@ class FlipSearch:
         self._searches: dict[str, list[tuple[str, SingleFlipSearch]]] = {}
         # The nodes whose choice of rows can be forced, in the graph's order.
         self._rows = [name for name in decisions.rows if name in flipped | later] if self._experiment else []
-        self._forcing = Forcing(trial, self._decided, self._rows)
+        self._forcing = Forcing(trial, self._decided, [*self._rows, *self._steps])
         needs_aligning = bool(later) if in_full else not later.isdisjoint(decisions.rows)
         aligned = self._forced_trace(self._rows) if self._rows and needs_aligning else None
+        if aligned is None and trace.awaits_realigning:
+            trace = retrace(trial, None)
         self.trace = _realigned(trace, aligned, {name for name in self._index.nodes if self._top(name) in later})
 
     def _top(self, name: str) -> str:
@@ -70,7 +74,7 @@ class FlipSearch:
         nodes = self._index.nodes
         return nodes[self._top(name)].position if name in nodes else len(nodes)
 
-    def _forced_trace(self, nodes: list[str]) -> Trace | None:
+    def _forced_trace(self, nodes: list[str], only: list[str] | None = None) -> Trace | None:
         self._trial.announce("realigning rows after a flip")
         try:
             runs = self._trial.reference, self._forcing.run(nodes)
@@ -78,7 +82,7 @@ class FlipSearch:
             self.notes.append(f"the reference's decisions could not be forced on the candidate: {error}")
             self._experiment, self._rows = False, []
             return None
-        trace = self._retrace(dataclasses.replace(self._trial, runs=runs))
+        trace = self._retrace(dataclasses.replace(self._trial, runs=runs), only)
         return None if trace.failure else trace
 
     def deciders(self, results: Results) -> list[Decider | None]:
@@ -159,7 +163,7 @@ class FlipSearch:
 
     @functools.cached_property
     def _flips_with_steps_forced(self) -> list[Flip]:
-        trace = self._forced_trace(self._rows + self._steps)
+        trace = self._forced_trace(self._rows + self._steps, only=self._steps)
         flips = [flip for flip in trace.decisions.flips if flip.node in self._steps] if trace else []
         others = [flip for flip in self.trace.decisions.flips if flip.node not in self._steps]
         self.trace.decisions.flips = sorted(others + flips, key=lambda flip: self._position(flip.node))
@@ -203,7 +207,7 @@ class FlipSearch:
             seen = [each for each in decisions.selections if self._top(each.name) == top]
         own = self._forcing.own(forced)
 
-        def results_with(tensor: str, value: Value) -> Results:
+        def results_with(tensor: str, value: Value) -> Changes:
             if self._bytes_left <= 0:
                 raise OutOfRuns
             run = self._forcing.run(forced, {tensor: value})
@@ -266,9 +270,9 @@ def _example(change: Change | None, flips: list[Flip]) -> Flip:
     return dataclasses.replace(flip, description=f"one of {flip.count:,} flips, such as: {flip.description}")
 
 
-def _persists(change: Change, results: Results) -> bool:
+def _persists(change: Change, results: Changes) -> bool:
     return results.outcome is not None and results.outcome.persists(change)
 
 
-def _fails(part: str, results: Results) -> bool:
+def _fails(part: str, results: Changes) -> bool:
     return part in results.failing

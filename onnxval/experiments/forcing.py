@@ -8,13 +8,14 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxval.comparison.gate import Results
+from onnxval.audit.graph_index import index_of
+from onnxval.comparison.gate import Changes
 from onnxval.experiments.trial import Trial
 from onnxval.load.model import Model, Value, load_model
-from onnxval.ops import flips
-from onnxval.pairing.trace import CANDIDATE
+from onnxval.ops import Trait, flips, op_of
 from onnxval.runtimes import Edit, Run, Side
 
+_FUSED = Trait.QUANTIZED | Trait.SAMPLES
 # Each forced tensor's name, type and rank, and whether it has a switch.
 Signature = frozenset[tuple[str, ir.DataType, int, bool]]
 # The same model object lets a provider keep the session for the next sample.
@@ -24,13 +25,14 @@ _rewired_models: weakref.WeakKeyDictionary[Model, dict[Signature, Model]] = weak
 class Forcing:
     """`decided` has the tensors to force at each node. The methods raise ProviderError if the runtime refuses that.
 
-    A search forces more or fewer of the nodes that choose `rows`, but always the first. The others get a switch, so
-    that one session serves the whole search. A rounding gets none: even when off, it would prevent a fusion.
+    A search forces more or fewer of the nodes `searched`, from the first on. The others get a switch, so that one
+    session serves the whole search. Quantizers and samplers get none: even when off, it would prevent their fusions.
     """
 
-    def __init__(self, trial: Trial, decided: Mapping[str, Mapping[str, Value]], rows: Sequence[str]):
-        self._trial, self._decided, self._switched = trial, decided, rows[1:]
-        self._results: dict[frozenset[str], Results] = {}
+    def __init__(self, trial: Trial, decided: Mapping[str, Mapping[str, Value]], searched: Sequence[str]):
+        self._trial, self._decided, nodes = trial, decided, index_of(trial.candidate.model).nodes
+        self._switched = [name for name in searched[1:] if not op_of(nodes[name].node).has(_FUSED)]
+        self._results: dict[frozenset[str], Changes] = {}
         self._own: dict[frozenset[str], Mapping[str, Value]] = {}
 
     def run(self, nodes: Collection[str], instead: Mapping[str, Value] | None = None) -> Run:
@@ -45,7 +47,7 @@ class Forcing:
         inputs |= {_switch_name(name): is_on for name, is_on in switches.items()}
         return self._trial.candidate.edited(_force(values, switches), inputs)
 
-    def results(self, nodes: Collection[str]) -> Results:
+    def results(self, nodes: Collection[str]) -> Changes:
         if (key := frozenset(nodes)) not in self._results:
             run, tensors = self.run(nodes), {name for node in nodes for name in self._decided[node]}
             self._own[key] = {name: value for name, value in (run.outputs or {}).items() if name in tensors}
@@ -57,9 +59,9 @@ class Forcing:
         self.results(nodes)
         return self._own[frozenset(nodes)]
 
-    def results_of(self, run: Run) -> Results:
+    def results_of(self, run: Run) -> Changes:
         names = zip(self._trial.candidate.model.outputs, run.model.outputs, strict=False)
-        return self._trial.results({CANDIDATE: {own.name: (run.outputs or {})[forced.name] for own, forced in names}})
+        return self._trial.changes({own.name: (run.outputs or {})[forced.name] for own, forced in names})
 
 
 def _force(values: Mapping[str, Value], switched: Collection[str]) -> Edit:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxval.comparison.gate import Results
+from onnxval.comparison.gate import Changes
 from onnxval.experiments.minimise import shortest_prefix
 from onnxval.numerics.margins import Array
 from onnxval.ops.flips import Choice, Entry
@@ -34,12 +34,12 @@ class SingleFlipSearch:
     """`tensors` hold each side's `choice`, entry for entry. `results_with` forces such a tensor on the candidate."""
 
     def __init__(
-        self, choice: Choice, tensors: tuple[Array, Array], results_with: Callable[[Array], Results], most_runs: int
+        self, choice: Choice, tensors: tuple[Array, Array], results_with: Callable[[Array], Changes], most_runs: int
     ):
         self._choice, self._tensors, self._results_with, self._most_runs = choice, tensors, results_with, most_runs
-        self._results: dict[int, Results] = {}
+        self._results: dict[int, Changes] = {}
 
-    def flip(self, persists: Callable[[Results], bool]) -> Flip | None:
+    def flip(self, persists: Callable[[Changes], bool]) -> Flip | None:
         """The result must come back once all are undone. None if the search cannot tell."""
         if not self._undos:
             return None
@@ -81,18 +81,19 @@ class SingleFlipSearch:
         """The candidate's choice after these. An entry that comes back follows the one that it follows there."""
         theirs, ours = self._choice.entries
         undone = frozenset[Entry]().union(*(undo.entries for undo in undos))
-        entries, place = [each for each in ours if each not in undone], 0
-        present = set(entries)
+        kept = [each for each in ours if each not in undone]
+        followers: dict[Entry | None, list[Entry]] = {each: [] for each in (None, *kept)}
+        following = followers[None]
         for entry in theirs:
             if entry in undone:
-                entries.insert(place, entry)
-                place += 1
-            elif entry in present:
-                place = entries.index(entry) + 1
+                following.append(entry)
+            else:
+                following = followers.get(entry, following)
+        entries = [*followers[None], *(each for entry in kept for each in (entry, *followers[entry]))]
         first = theirs[: max((undo.rank for undo in undos), default=0)]
         return list(dict.fromkeys([*first, *entries]))
 
-    def _results_of(self, undos: Sequence[_Undo]) -> Results:
+    def _results_of(self, undos: Sequence[_Undo]) -> Changes:
         if len(undos) not in self._results:
             if len(self._results) >= self._most_runs:
                 raise OutOfRuns

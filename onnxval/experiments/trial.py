@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from onnxval.audit.findings import Scope
-from onnxval.comparison.gate import Gate, Results
+from onnxval.comparison.gate import Changes, Gate, Results
 from onnxval.errors import ProviderError
 from onnxval.load.names import match_names
 from onnxval.pairing.graphs import Pairing
@@ -46,6 +46,11 @@ class Trial:
         reference, candidate = ((replaced or {}).get(role, run.outputs) for role, run in enumerate(self.runs))
         assert reference is not None and candidate is not None
         return self.gate.compare(self.reference.inputs, reference, self.renamed(candidate))
+
+    def changes(self, outputs: Arrays) -> Changes:
+        """What has changed, with these outputs for the candidate's."""
+        assert self.reference.outputs is not None
+        return self.gate.changes(self.reference.inputs, self.reference.outputs, self.renamed(outputs))
 
     def renamed(self, outputs: Arrays) -> Arrays:
         return {name: outputs[own] for own, name in self.output_names.items()}

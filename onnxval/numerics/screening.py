@@ -107,21 +107,19 @@ def fused_kernel() -> Callable[..., torch.Tensor] | None:
 
 
 def _rows_on_host(flat: list[np.ndarray], tiny: float, relative: float, floor: float) -> np.ndarray:
-    rows = []
+    rows, least = [], np.array(floor, np.float32)
     with np.errstate(all="ignore"):
         for start in range(0, len(flat[0]), _CHUNK):
             expected, actual, *spread = (each[start : start + _CHUNK] for each in flat)
             error = np.abs(actual - expected)
             differing = np.count_nonzero(expected.view(np.int32) != actual.view(np.int32))
             squares = expected.dot(expected), actual.dot(actual), error.dot(error)
-            allowance = np.abs(expected) * np.float32(relative) if relative else np.zeros_like(error)
-            allowance += np.float32(floor)
-            if spread:
-                allowance += spread[0]
-            shares = error / allowance
-            at = shares.argmax()
+            allowance = np.abs(expected) * np.float32(relative) + least if relative else least
+            allowance = allowance + spread[0] if spread else allowance
+            at = (error / allowance if allowance.ndim else error).argmax()
+            allowed = allowance[at] if allowance.ndim else allowance
             powers = (expected.view(np.int32) & _EXPONENT_BITS).view(np.float32)
             binades = np.divide(error, np.maximum(powers, np.float32(tiny), out=powers), out=powers).max()
-            worst = shares[at], start + at, expected[at], actual[at], allowance[at]
+            worst = error[at] / allowed, start + at, expected[at], actual[at], allowed
             rows.append((differing, *squares, allowance.max(), error.max(), binades, *worst))
     return np.array(rows, np.float64)

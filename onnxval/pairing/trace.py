@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from onnxval.audit import bodies
 from onnxval.audit.findings import Finding, Unknown
@@ -15,7 +15,7 @@ from onnxval.audit.graph_index import index_of
 from onnxval.audit.own_error import region_of
 from onnxval.audit.steps import Step, Steps, retapping
 from onnxval.errors import ProviderError
-from onnxval.load.model import reads
+from onnxval.load.model import output_names, reads
 from onnxval.numerics.difference import is_float
 from onnxval.ops import Trait, Unsupported, flips, op_of
 from onnxval.pairing.changes import TwinChanges
@@ -45,6 +45,8 @@ class Trace:
     changes: list[Finding] = field(default_factory=list)
     narrowed: set[str] = field(default_factory=set)
     failure: Failure | None = None
+    # Whether subgraphs were passed over because their rows were out of step.
+    awaits_realigning: bool = False
 
 
 def trace_runs(
@@ -54,14 +56,34 @@ def trace_runs(
     *,
     follows: Callable[[str], bool],
     selections_only: bool = False,
+    only: Collection[str] | None = None,
+    will_realign: bool = False,
 ) -> Trace:
-    """`follows` says at which nodes to look for flips. `selections_only` fetches just what the choices of rows need."""
+    """`follows` says at which nodes to look for flips. `selections_only` fetches just what the choices of rows need.
+
+    `only` limits the trace to the flips of these top-level nodes. With `will_realign`, the subgraphs behind a flipped
+    choice of rows are left to the trace of a run whose rows are kept in step.
+    """
+
+    def tensors() -> list[set[str] | None]:
+        if only is None:
+            return [_tensors_of_selections(run) if selections_only else None for run in runs]
+        sides = zip(runs, ([pairing.counterparts[name] for name in only], only), strict=True)
+        return [_tensors_of(run, nodes, budget) for run, nodes in sides]
+
+    def is_followed(name: str) -> bool:
+        return follows(name) and (only is None or name in only)
 
     def walk() -> Trace:
         trace = Trace(Decisions(budget))
-        wanted = [_tensors_of_selections(run) if selections_only else None for run in runs]
+
+        def enters(name: str) -> bool:
+            is_left = will_realign and name in _out_of_step(trace.decisions, runs[CANDIDATE])
+            trace.awaits_realigning |= is_left
+            return only is None and not is_left
+
         try:
-            _Tracer(trace, runs, pairing, budget, follows, "").walk(*wanted)
+            _Tracer(trace, runs, pairing, budget, is_followed, enters, "").walk(*tensors())
         except ProviderError as error:
             if error.kind == "retap":
                 raise
@@ -89,6 +111,25 @@ def _tensors_of_selections(run: Run) -> set[str]:
     return {value.name or "" for node in nodes for value in (*reads(node), *node.outputs)}
 
 
+def _tensors_of(run: Run, names: Collection[str], budget: int) -> set[str]:
+    """What these nodes read and make and, where the runtime does not show a tensor, what it is computed from."""
+    tap, nodes = run.session.tap(run.inputs, budget), index_of(run.model).nodes
+    shown, waiting = tap.names - tap.loose, [nodes[name].node for name in names]
+    found = {name for node in waiting for name in output_names(node)}
+    while waiting:
+        for value in (each for each in reads(waiting.pop()) if each.name not in found):
+            found.add(value.name or "")
+            waiting += filter(None, [None if value.name in shown else value.producer()])
+    return found
+
+
+def _out_of_step(decisions: Decisions, run: Run) -> set[str]:
+    """The nodes behind a flipped choice of rows that can be forced."""
+    index = index_of(run.model)
+    flipped = {index.nodes[each.name].top for each in decisions.selections if each.name in index.nodes}
+    return index.descendants(flipped & decisions.rows.keys())
+
+
 @dataclass
 class _Tracer:
     trace: Trace
@@ -96,6 +137,8 @@ class _Tracer:
     pairing: Pairing
     budget: int
     follows: Callable[[str], bool]
+    # Says whether to trace a node's subgraphs.
+    enters: Callable[[str], bool]
     prefix: str
 
     def walk(self, theirs: Collection[str] | None = None, ours: Collection[str] | None = None) -> None:
@@ -137,7 +180,8 @@ class _Tracer:
             if gap.nan_mismatches or gap.inf_mismatches:
                 trace.overflows.setdefault(name, CANDIDATE if _non_finite(step) >= _non_finite(other) else REFERENCE)
         if step.node.op_type == other.node.op_type and not step.constant:
-            if bodies.has_bodies(step.node) and not is_same and all(run.runtime.can_rerun for run in self.runs):
+            can_rerun = all(run.runtime.can_rerun for run in self.runs)
+            if bodies.has_bodies(step.node) and not is_same and can_rerun and self.enters(name):
                 self._visit_bodies(name, step, other)
             if not self.prefix:
                 trace.decisions.keep_rows(step, other)
@@ -162,7 +206,7 @@ class _Tracer:
             for (their_branch, reference), (branch, candidate) in zip(theirs, ours, strict=False):
                 if branch == their_branch:
                     pairing = pair_graphs(reference.model.graph, candidate.model.graph, self.pairing.twins)
-                    _Tracer(self.trace, (reference, candidate), pairing, self.budget, self.follows, f"{name}/").walk()
+                    replace(self, runs=(reference, candidate), pairing=pairing, prefix=f"{name}/").walk()
 
 
 def _non_finite(step: Step) -> int:

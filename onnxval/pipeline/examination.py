@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from onnxval.audit.findings import Audit, Finding, Right, Wrong
@@ -76,21 +77,29 @@ def examine(case: Case, explain: bool, in_full: bool = True, traces: bool = True
         for name in each.region.nodes
     }
 
-    def trace_of(trial: Trial) -> Trace:
+    def trace_of(trial: Trial, only: Collection[str] | None = None, will_realign: bool = False) -> Trace:
         if not traces or any(audit.failure for audit in audits):
             return Trace(Decisions(0))
-        budget = trial.scope.budget
         return trace_runs(
-            trial.runs, trial.pairing, budget, follows=lambda name: name not in skipped, selections_only=not in_full
+            trial.runs,
+            trial.pairing,
+            trial.scope.budget,
+            follows=lambda name: name not in skipped,
+            selections_only=not in_full,
+            only=only,
+            will_realign=will_realign,
         )
 
+    def experiments() -> bool:
+        return explain and (results.changed or not any(audit.wrong for audit in audits_of(case)))
+
     trial.announce("comparing the sides")
-    trace = trace_of(trial)
+    # What a twin has changed in a subgraph shows only in this first trace.
+    trace = trace_of(trial, will_realign=in_full and experiments() and not trial.pairing.twins)
     # Judging a twin's nodes is for the inspected samples. A lost output shows without that.
     if trial.pairing.twins and in_full and (case.audits is not None or not traces):
         case = _with_twin_changes(case, trace, results)
-    has_fault = any(audit.wrong for audit in audits_of(case))
-    search = FlipSearch(trial, trace, trace_of, explain and (results.changed or not has_fault), in_full)
+    search = FlipSearch(trial, trace, trace_of, experiments(), in_full)
     deciders = search.deciders(results)
     return Examination(case, search.trace, deciders, in_full, tuple(search.notes))
 

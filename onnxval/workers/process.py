@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from onnxval.environment import HUGE_PAGES
 from onnxval.errors import InputError, ProviderError
 from onnxval.workers.wire import CurrentNode, Wire, shared_memory
 
@@ -41,7 +42,7 @@ class Worker:
             pass_fds=passed,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=HUGE_PAGES | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             pipesize=_PIPE_BYTES,
             start_new_session=True,  # Ctrl-C is for this process, which then stops its workers.
         )

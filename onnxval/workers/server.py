@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxval.audit.findings import Audit, Scope
-from onnxval.environment import collect_rarely, collector_paused, start_gpu_meanwhile
+from onnxval.environment import collect_rarely, collector_paused, reuse_freed_memory, start_gpu_meanwhile
 from onnxval.errors import InputError, ProviderError
 from onnxval.load.values import Value
 from onnxval.runtimes import Arrays, Provider, Run, Runtime, Session, Side, parse_provider
@@ -153,6 +153,7 @@ def serve(provider: str, scratch: str, shared: int | None = None) -> None:
     os.dup2(2, 1)
     tempfile.tempdir = scratch
     collect_rarely()
+    reuse_freed_memory()
     # If a library cannot be imported, `open` meets the same failure and explains it.
     with collector_paused(), contextlib.suppress(Exception):
         for module in runtime_class(provider).preloaded_modules:

@@ -37,12 +37,23 @@ def test_every_bit_equals_ort(device, mode, coordinates):
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 def test_strips(device, mode, monkeypatch, request):
     """Over several strips, and backwards. Only a GPU takes this kernel by itself."""
-    monkeypatch.setitem(STRIPS, mode, ((3, 64), 1))
+    monkeypatch.setitem(STRIPS, mode, ((6, 64), 1))
     _plan.cache_clear()
     request.addfinalizer(_plan.cache_clear)
     x = with_specials(normal(1, 2, 5, 9))
     agree(x, device, sizes=[1, 2, 11, 13], mode=mode, exclude_outside=int(mode == "cubic"))
     agree(x, device, [0, 0, 1.2, 0, 1, 1, 0.1, 0.8], sizes=[1, 2, 6, 4], mode=mode, coordinate_transformation_mode=CROP)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_strips_in_which_many_rows_share_a_window(device, mode, monkeypatch, request):
+    """A narrow crop enlarges more than the sizes say, so its windows are split."""
+    monkeypatch.setitem(STRIPS, mode, ((6, 64), 1))
+    _plan.cache_clear()
+    request.addfinalizer(_plan.cache_clear)
+    x = with_specials(normal(1, 1, 4, 9))
+    agree(x, device, [0, 0, 0.4, 0, 1, 1, 0.5, 1], sizes=[1, 1, 7, 16], mode=mode, coordinate_transformation_mode=CROP)
+    agree(x[:, :, :2], device, sizes=[1, 1, 15, 16], mode=mode)
 
 
 @pytest.mark.parametrize("rounding", NEAREST_MODES)
