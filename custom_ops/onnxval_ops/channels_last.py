@@ -1,7 +1,8 @@
 """Moves channels innermost, so that a sampler's scattered reads each fetch a run of channels.
 
-The copy is the first of two stages in the sampler's own launch. It is laid out as [slices, images, pixels, channels of
-a slice], and each slice is sampled while it is still in L2.
+The copy is the first of two stages in the sampler's own launch. A group is one slice of channels, of one image or of
+all, and is sampled while it is still in L2. The copy is laid out as [slots, images, pixels, channels of a slice].
+Groups take the slots in turn, so that much of the copy is overwritten before it ever reaches memory.
 """
 
 from typing import NamedTuple
@@ -15,57 +16,96 @@ from onnxval_ops.launch import INTERPRETED, cdiv, span
 
 # The copy pays once channels fill a 32-byte sector, and only on a GPU.
 FEWEST_CHANNELS = 2**31 if INTERPRETED else 8
+# A program copies tiles of so many pixels.
+PIXELS = tl.constexpr(64)
+# Half of an H100's L2. The interpreter runs all producers before any consumer, so it needs a slot for each group.
+SLOT_BYTES = 2**62 if INTERPRETED else 24 << 20
 
 
 class Source(NamedTuple):
-    """What a sampler reads, and how many programs it launches."""
+    """What a sampler reads, and the programs that it launches."""
 
     maps: torch.Tensor
-    strides: tuple[int, ...]  # of slices, images, channels, rows and columns
+    strides: tuple[int, ...]  # of slices or slots, images, channels, rows and columns
     extent: int
-    programs: int
+    grid: stages.Grid
     plan: tuple | None  # of the two stages, if there is a copy
+    slots: int | None  # if there are fewer than groups
 
 
 def for_sampling(
-    x: torch.Tensor, taps: int, channels: int, pixels: int, samplers: int, lag: float, *, by_image: bool
+    x: torch.Tensor, taps: int, channels: int, tiles: int, samplers: int, lag: float, *, by_image: bool
 ) -> Source:
     """`x`, [N, C, H, W], laid out as suits `taps` scattered reads of every channel.
 
-    A slice has so many `channels`, and a program copies so many `pixels` of it. `samplers` programs read each slice, or
-    with `by_image` each image of a slice. They start later by the share `lag` of their number.
+    A slice has so many `channels`, and a program copies so many `tiles` of it. `samplers` programs read each slice, or
+    with `by_image` each image of a slice. They start later by the share `lag` of their number, which is at most 1.
     """
     images, _, height, width = x.shape
     slices, strides = cdiv(x.shape[1], channels), x.stride()
-    groups = slices * images if by_image else slices
+    groups, together = (slices * images, 1) if by_image else (slices, images)
     if x.shape[1] < FEWEST_CHANNELS or taps < images * height * width or not x.is_contiguous():
-        return Source(x, (channels * strides[1], *strides), span(x), groups * samplers, None)
-    copy = x.new_empty((slices, images, height, width, channels))
-    copiers = cdiv(height * width, pixels) * (1 if by_image else images)
-    programs, plan = stages.schedule(groups, copiers, samplers, int(lag * samplers), x.device)
-    per_slice, per_image, per_row, per_column, _ = copy.stride()
-    return Source(copy, (per_slice, per_image, 1, per_row, per_column), copy.numel(), programs, plan)
+        return Source(x, (channels * strides[1], *strides), span(x), stages.grid(samplers, groups), None, None)
+    per_image = height * width * channels
+    slots = min(max(SLOT_BYTES // (together * per_image * x.itemsize), 2), groups)
+    copy, copiers = x.new_empty(slots * together * per_image), cdiv(height * width, tiles * PIXELS.value) * together
+    grid, plan = stages.schedule(groups, copiers, samplers, int(lag * samplers), x.device)
+    layout = together * per_image, 0 if by_image else per_image, 1, width * channels, channels
+    return Source(copy, layout, len(copy), grid, plan, slots if slots < groups else None)
 
 
 @triton.jit
 def copy_if_due(
-    x: tl.tensor, maps: tl.tensor, shape: tl.tuple, plan: tl.tuple, CHANNELS: tl.constexpr, PIXELS: tl.constexpr
+    x: tl.tensor,
+    maps: tl.tensor,
+    shape: tl.tuple,
+    plan: tl.tuple,
+    slots: tl.tensor,
+    BY_IMAGE: tl.constexpr,
+    INDEX: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> tl.tuple:
-    """Whether this program is a sampler, and its number among the samplers."""
+    """Whether this program is a sampler, its group, and its number among the group's samplers."""
+    images, channels, height, width = shape
     if plan is None:
-        samples, number = True, tl.program_id(0)
+        group, number = stages.turn(), tl.program_id(0)
+        samples = group < tl.cdiv(channels, CHANNELS) * (images if BY_IMAGE else 1)
     else:
-        copies, samples, number = stages.assignment(plan)
+        copies, samples, group, number = stages.assignment(plan)
         if copies:
-            images, channels, height, width = shape
-            pixels = tl.cast(height, tl.int64) * width
-            tiles = tl.cdiv(pixels, PIXELS).to(tl.int32)
-            plane = number // tiles
-            channel = (plane // images * CHANNELS + tl.arange(0, CHANNELS))[:, None]
-            pixel = ((number % tiles).to(tl.int64) * PIXELS + tl.arange(0, PIXELS))[None, :]
-            source = x + ((plane % images).to(tl.int64) * channels + channel) * pixels + pixel
-            values = tl.load(source, (channel < channels) & (pixel < pixels), eviction_policy="evict_first")
-            target = maps + (plane * pixels + pixel) * CHANNELS + tl.arange(0, CHANNELS)[:, None]
-            tl.store(target, values, pixel < pixels)
-            stages.announce(plan, number)
-    return samples, number
+            pixels, slot = tl.cast(height, INDEX) * width, place_of(plan, slots, group, group)
+            if BY_IMAGE:
+                part, image, first, plane = group // images, group % images, number.to(INDEX), slot
+            else:
+                copiers = tl.cdiv(pixels, TILES * PIXELS)
+                part, image, first = group, number // copiers, number % copiers
+                plane = slot * images + image
+            source = x + (image.to(tl.int64) * channels + part * CHANNELS) * pixels
+            lane = tl.arange(0, CHANNELS).to(INDEX)[:, None]
+            tiles: tl.tuple = ()
+            for i in tl.static_range(TILES):
+                pixel = ((first * TILES + i) * PIXELS + tl.arange(0, PIXELS))[None, :]
+                exists = (part * CHANNELS + lane < channels) & (pixel < pixels)
+                tiles += (tl.load(source + (lane * pixels + pixel), exists, eviction_policy="evict_first"),)
+            if slots is not None and group >= slots:
+                stages.await_all(plan, group - slots, stages.CONSUMED)
+            target = maps + plane.to(tl.int64) * pixels * CHANNELS
+            for i in tl.static_range(TILES):
+                pixel = ((first * TILES + i) * PIXELS + tl.arange(0, PIXELS))[None, :]
+                tl.store(target + (pixel * CHANNELS + lane), tiles[i], pixel < pixels)
+            stages.announce(plan, group, stages.PRODUCED)
+    return samples, group, number
+
+
+@triton.jit
+def place_of(plan: tl.tuple, slots: tl.tensor, group: tl.tensor, part: tl.tensor) -> tl.tensor:
+    """Where a group lies along the first stride. `part` is its slice's number."""
+    return part if plan is None else group if slots is None else group % slots
+
+
+@triton.jit
+def release(plan: tl.tuple, slots: tl.tensor, group: tl.tensor) -> None:
+    """Says that this sampler has made all its reads."""
+    if slots is not None:
+        stages.announce(plan, group, stages.CONSUMED)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from onnxval_ops import stages
-from onnxval_ops.channels_last import copy_if_due, for_sampling
+from onnxval_ops.channels_last import copy_if_due, for_sampling, place_of, release
 from onnxval_ops.launch import (
     EXACT,
     cdiv,
@@ -27,7 +27,7 @@ from onnxval_ops.launch import (
 TILE = (32, 32)  # cells × channels
 WARPS = 4
 # For `for_sampling`. These and the tile were the quickest on an H100.
-COPIED_PIXELS, LAG = 256, 0.5
+COPIED_TILES, LAG = 2, 0.6
 
 # An adaptive grid grows with its ROI, so one wild coordinate could occupy the GPU for hours.
 MAX_GRID = tl.constexpr(4096)
@@ -60,16 +60,21 @@ def _over(dividend: tl.tensor, divisor: tl.tensor, KNOWN: tl.constexpr) -> tl.te
 
 @triton.jit
 def _taps(
-    first: tl.tensor, step: tl.tensor, i: tl.tensor, samples: tl.tensor, length: tl.tensor, RATIO: tl.constexpr
+    first: tl.tensor, step: tl.tensor, i: tl.tensor, samples: tl.tensor, axis: tl.tuple, RATIO: tl.constexpr
 ) -> tl.tuple:
-    """Sample i of a bin along one axis: its two pixels, their weights, and whether it is on the map."""
+    """Sample i of a bin along one axis: the offsets of its two pixels, and their weights.
+
+    Off the map, the offsets are so far below zero that adding the other axis's leaves them there.
+    """
+    length, stride = axis
+    OFF: tl.constexpr = -(1 << (stride.dtype.primitive_bitwidth - 2))
     position = first + _over((i + 0.5) * step, samples, RATIO)
     on_map = (position >= -1.0) & (position <= length)
     position = tl.minimum(tl.where(position > 0, position, 0.0), length - 1.0)
     low = tl.minimum(position.to(tl.int32), length - 1)
     fraction = position - low.to(tl.float32)
-    weights = tl.where(on_map, 1.0 - fraction, 0.0), tl.where(on_map, fraction, 0.0)
-    return low, tl.minimum(low + 1, length - 1), weights[0], weights[1], on_map
+    offsets = tl.where(on_map, low * stride, OFF), tl.where(on_map, tl.minimum(low + 1, length - 1) * stride, OFF)
+    return offsets[0], offsets[1], tl.where(on_map, 1.0 - fraction, 0.0), tl.where(on_map, fraction, 0.0)
 
 
 @triton.jit
@@ -82,12 +87,11 @@ def _pool(
     pooled: tl.tensor, source: tl.tuple, rows: tl.tuple, columns: tl.tuple, first: tl.tensor, MAX: tl.constexpr
 ) -> tl.tensor:
     """Takes one sample into `pooled`. Off the map, ORT still reads pixel (0, 0), with weight 0."""
-    maps, row_stride, column_stride, readable = source
-    on_map = rows[4] & columns[4]
+    maps, readable = source
     for tap in tl.static_range(4):
-        row, column = tl.where(on_map, rows[tap // 2], 0), tl.where(on_map, columns[tap % 2], 0)
-        offset = row * row_stride + column * column_stride
-        term = (rows[2 + tap // 2] * columns[2 + tap % 2]) * tl.load(maps + offset, readable).to(tl.float32)
+        offset = rows[tap // 2] + columns[tap % 2]
+        value = tl.load(maps + tl.where(offset < 0, 0, offset), readable)
+        term = (rows[2 + tap // 2] * columns[2 + tap % 2]) * value.to(tl.float32)
         if tap == 0:
             sample = term
         elif MAX:
@@ -107,6 +111,7 @@ def _roi_align(
     shape: tl.tuple,
     strides: tl.tuple,
     plan: tl.tuple,
+    slots: tl.tensor,
     cells: tl.tensor,
     scale: tl.tensor,
     BINS_Y: tl.constexpr,
@@ -119,19 +124,17 @@ def _roi_align(
     CHANNELS: tl.constexpr,
     COPIED: tl.constexpr,
 ) -> None:
-    samples, program = copy_if_due(x, maps, shape, plan, CHANNELS, COPIED)
+    samples, part, number = copy_if_due(x, maps, shape, plan, slots, False, INDEX, CHANNELS, COPIED)
     if not samples:
         return
     images, channels, height, width = shape
-    # Cells vary fastest, so that the programs running together share a slice of channels that fits in L2.
-    program, tiles = program.to(INDEX), tl.cdiv(cells, CELLS)
-    cell = (program % tiles * CELLS + tl.arange(0, CELLS))[:, None]
+    cell = (number.to(INDEX) * CELLS + tl.arange(0, CELLS))[:, None]
     roi, place = tl.minimum(cell, cells - 1) // (BINS_Y * BINS_X), cell % (BINS_Y * BINS_X)
     image = tl.load(batch_indices + roi)
     corners: tl.tuple = ()
     for i in tl.static_range(4):
         corners += (tl.load(rois + roi * 4 + i).to(tl.float32),)
-    stages.await_producers(plan, program)
+    stages.await_all(plan, part, stages.PRODUCED)
     # The launcher raises on a bad index, but only after this has started.
     image = tl.minimum(tl.maximum(image, 0), images - 1).to(INDEX)
     left, step_x, samples_x = _bins(corners[0] * scale, corners[2] * scale, BINS_X, RATIO, HALF_PIXEL)
@@ -139,32 +142,33 @@ def _roi_align(
     left += (place % BINS_X).to(tl.float32) * step_x
     top += (place // BINS_X).to(tl.float32) * step_y
 
-    part, lane = program // tiles, tl.arange(0, CHANNELS).to(INDEX)[None, :]
-    maps += part * strides[0] + image * strides[1] + lane * strides[2]
+    lane = tl.arange(0, CHANNELS).to(INDEX)[None, :]
+    maps += place_of(plan, slots, part, part).to(INDEX) * strides[0] + image * strides[1] + lane * strides[2]
     channel = part * CHANNELS + lane
     wanted = (cell < cells) & (channel < channels)
     # The copy has whole slices, so it needs no mask.
     readable = wanted if plan is None else tl.full(wanted.shape, True, tl.int1)
-    source = (maps, tl.cast(strides[3], INDEX), tl.cast(strides[4], INDEX), readable)
+    source, down, across = (maps, readable), (height, tl.cast(strides[3], INDEX)), (width, tl.cast(strides[4], INDEX))
     pooled = tl.zeros((CELLS, CHANNELS), tl.float32)
     if RATIO == 1 or RATIO == 2:  # unrolled, so that all of a cell's loads are in flight together
         for i in tl.static_range(RATIO):
-            rows = _taps(top, step_y, i, samples_y, height, RATIO)
+            rows = _taps(top, step_y, i, samples_y, down, RATIO)
             for j in tl.static_range(RATIO):
-                columns = _taps(left, step_x, j, samples_x, width, RATIO)
+                columns = _taps(left, step_x, j, samples_x, across, RATIO)
                 pooled = _pool(pooled, source, rows, columns, i + j == 0, MAX)
     else:
         most_y, most_x = tl.max(samples_y), tl.max(samples_x)
         row = 0.0
         while row < most_y:
-            rows = _taps(top, step_y, row, samples_y, height, RATIO)
+            rows = _taps(top, step_y, row, samples_y, down, RATIO)
             column = 0.0
             while column < most_x:
-                columns = _taps(left, step_x, column, samples_x, width, RATIO)
+                columns = _taps(left, step_x, column, samples_x, across, RATIO)
                 taken = _pool(pooled, source, rows, columns, row + column == 0, MAX)
                 pooled = tl.where((row < samples_y) & (column < samples_x), taken, pooled)
                 column += 1.0
             row += 1.0
+    release(plan, slots, part)
     if not MAX:
         pooled = _over(pooled, tl.maximum(samples_y * samples_x, 1.0), RATIO * RATIO)
     tl.store(y + ((roi * channels + channel) * (BINS_Y * BINS_X) + place), pooled, mask=wanted)
@@ -208,9 +212,9 @@ def roi_align(
     cells = y.numel() // channels
     cell_block, channel_block = tile(cells, channels, TILE)
     taps, samplers = 4 * cells * (sampling_ratio or 2) ** 2, cdiv(cells, cell_block)
-    source = for_sampling(x, taps, channel_block, COPIED_PIXELS, samplers, LAG, by_image=False)
+    source = for_sampling(x, taps, channel_block, COPIED_TILES, samplers, LAG, by_image=False)
     with launching(x):
-        _roi_align[(source.programs,)](
+        _roi_align[source.grid](
             x,
             source.maps,
             rois.contiguous(),
@@ -219,6 +223,7 @@ def roi_align(
             tuple(x.shape),
             source.strides,
             source.plan,
+            source.slots,
             cells,
             float(spatial_scale),
             BINS_Y=output_height,
@@ -226,10 +231,10 @@ def roi_align(
             RATIO=sampling_ratio,
             HALF_PIXEL=coordinate_transformation_mode == "half_pixel",
             MAX=mode == "max",
-            INDEX=index_type(source.extent, y.numel(), rois.numel()),
+            INDEX=index_type(2 * source.extent, y.numel(), rois.numel()),
             CELLS=cell_block,
             CHANNELS=channel_block,
-            COPIED=COPIED_PIXELS,
+            COPIED=COPIED_TILES,
             num_warps=WARPS,
             **EXACT,
         )

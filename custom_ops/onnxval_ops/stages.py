@@ -1,8 +1,8 @@
 """Two stages of work in one launch, so that the second reads from L2 what the first has only just touched.
 
-The work falls into groups, each with its producers and its consumers. Programs are numbered so that a consumer waits
-only for earlier ones. A GPU starts programs in order, as CUB's scans also assume, so no wait can block what it waits
-for. The atomics here only count: they have no part in a result.
+The work falls into groups, each with its producers and its consumers. A row of the grid is one turn: a group's
+producers, then as many consumers as a group has. A program waits only for earlier ones. A GPU starts programs in order,
+as CUB's scans also assume, so no wait can block what it waits for. The atomics only count: they are in no result.
 """
 
 import torch
@@ -11,35 +11,68 @@ import triton.language as tl
 
 from onnxval_ops.launch import cdiv
 
+Grid = tuple[int, int, int]
 
-def schedule(groups: int, producers: int, consumers: int, lag: int, device: torch.device) -> tuple[int, tuple]:
-    """How many programs to launch, and their argument. `lag` consumers are held back, so that few have to wait."""
+# A group's counters of finished producers and consumers have a cache line to themselves.
+COUNTERS = tl.constexpr(32)
+PRODUCED, CONSUMED = tl.constexpr(0), tl.constexpr(8)
+_MOST_GRID_ROWS = 65535
+_ZEROS_AT_ONCE = 1 << 20
+_unused_zeros: dict[torch.cuda.Stream, torch.Tensor] = {}
+
+
+def grid(programs: int, turns: int) -> Grid:
+    """So many programs in each turn. It may have a few spare turns."""
+    layers = cdiv(turns, _MOST_GRID_ROWS)
+    return programs, cdiv(turns, layers), layers
+
+
+def schedule(groups: int, producers: int, consumers: int, lag: int, device: torch.device) -> tuple[Grid, tuple]:
+    """The grid, and the programs' argument. `lag` consumers are held back, so that few have to wait."""
     lag = min(lag, groups * consumers)
-    programs = cdiv(groups * consumers + lag, consumers) * producers + groups * consumers + lag
-    finished = torch.zeros(groups, dtype=torch.int32, device=device)
-    return programs, (finished, groups, producers, consumers, lag)
+    plan = _zeros(groups * COUNTERS.value, device), groups, producers, consumers, *divmod(lag, consumers)
+    return grid(producers + consumers, groups + cdiv(lag, consumers)), plan
+
+
+def _zeros(count: int, device: torch.device) -> torch.Tensor:
+    """Clearing counters takes a launch of its own, so one serves many calls. A CUDA graph must clear its own."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return torch.zeros(count, dtype=torch.int32, device=device)
+    stream = torch.cuda.current_stream(device)
+    zeros = _unused_zeros.pop(stream, None)
+    if zeros is None or len(zeros) < count:
+        zeros = torch.zeros(max(count, _ZEROS_AT_ONCE), dtype=torch.int32, device=device)
+    _unused_zeros[stream] = zeros[count:]
+    return zeros
+
+
+@triton.jit
+def turn() -> tl.tensor:
+    return tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
 
 
 @triton.jit
 def assignment(plan: tl.tuple) -> tl.tuple:
-    """Whether this program produces, whether it consumes, and its number among all those that do the same."""
-    _, groups, producers, consumers, lag = plan
-    turn, place = tl.program_id(0) // (producers + consumers), tl.program_id(0) % (producers + consumers)
-    is_early = place < producers
-    number = tl.where(is_early, turn * producers + place, turn * consumers + place - producers - lag)
-    return is_early & (turn < groups), (place >= producers) & (number >= 0), number
+    """Whether this program produces, whether it consumes, its group, and its number among those that do the same."""
+    _, groups, producers, consumers, late_turns, late_consumers = plan
+    place = tl.program_id(0)
+    consumer = place - producers - late_consumers
+    group = tl.where(place < producers, turn(), turn() - late_turns - (consumer < 0).to(tl.int32))
+    number = tl.where(place < producers, place, tl.where(consumer < 0, consumer + consumers, consumer))
+    exists = (group >= 0) & (group < groups)
+    return exists & (place < producers), exists & (place >= producers), group, number
 
 
 @triton.jit
-def announce(plan: tl.tuple, producer: tl.tensor) -> None:
-    tl.debug_barrier()  # one thread speaks for the stores of all
-    tl.atomic_add(plan[0] + producer // plan[2], 1, sem="release")
+def announce(plan: tl.tuple, group: tl.tensor, COUNTER: tl.constexpr) -> None:
+    tl.debug_barrier()  # one thread speaks for the loads and stores of all
+    tl.atomic_add(plan[0] + group * COUNTERS + COUNTER, 1, sem="release")
 
 
 @triton.jit
-def await_producers(plan: tl.tuple, consumer: tl.tensor) -> None:
-    """Without a plan there is only one stage."""
+def await_all(plan: tl.tuple, group: tl.tensor, COUNTER: tl.constexpr) -> None:
+    """Until all of the group's producers, or consumers, have announced. Without a plan there is only one stage."""
     if plan is not None:
         finished = 0
-        while finished < plan[2]:
-            finished = tl.atomic_add(plan[0] + consumer // plan[3], 0, sem="acquire")
+        while finished < plan[2 if COUNTER == PRODUCED else 3]:
+            finished = tl.atomic_add(plan[0] + group * COUNTERS + COUNTER, 0, sem="acquire")

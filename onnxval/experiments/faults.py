@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
 
 from onnxval.audit.findings import Audit, Finding, Right, Scope, Unknown, Wrong
 from onnxval.audit.graph_index import index_of
 from onnxval.audit.side import varies
+from onnxval.errors import ProviderError
 from onnxval.experiments.edits import audit_with, using
 from onnxval.experiments.minimise import minimise
 from onnxval.load.model import reads
@@ -113,10 +115,20 @@ def varies_between_runs(run: Run, wrong: Wrong, scope: Scope) -> bool:
     return varies(wrong, (audit_run(run, scope.limited_to(wrong.region.nodes)) for _ in range(tries)))
 
 
+def prepare_full_precision(run: Run, found: Audit, scope: Scope) -> None:
+    """Load what `with_full_precision` will need, at a time when this side would only wait for another."""
+    if _in_formats(found) and (full := run.runtime.in_full_precision()) is not None:
+        with suppress(ProviderError):  # The experiment meets the same failure, and reports it.
+            run.edited(using(full)).session.tap(run.inputs, scope.budget)
+
+
+def _in_formats(found: Audit) -> list[Right]:
+    return [each for each in found.findings if isinstance(each, Right) and each.own and each.own.format]
+
+
 def with_full_precision(run: Run, found: Audit, scope: Scope) -> tuple[Audit, bool]:
     """A small fault hides in a coarse format's allowance. Also returns whether those regions are Right in float32."""
-    reduced = [each for each in found.findings if isinstance(each, Right) and each.own and each.own.format]
-    nodes = [name for each in reduced for name in each.region.nodes]
+    nodes = [name for each in _in_formats(found) for name in each.region.nodes]
     # A coarse format's allowance may also have been too wide to judge a fused region by.
     unjudged = [name for each in found.findings if isinstance(each, Unknown) for name in each.region.nodes]
     if not (nodes or unjudged) or (full := run.runtime.in_full_precision()) is None:
@@ -124,5 +136,4 @@ def with_full_precision(run: Run, found: Audit, scope: Scope) -> tuple[Audit, bo
     again = audit_with(run, using(full), nodes + unjudged, scope)
     hidden = _without_optimizers(run.edited(using(full)), again, scope).wrong if again.wrong else []
     hidden = [each for each in hidden if not set(each.region.nodes) <= set(_nodes(found.wrong))]
-    is_still_reduced = any(isinstance(each, Right) and each.own and each.own.format for each in again.findings)
-    return found.with_findings(hidden), again.clears(nodes) and not is_still_reduced
+    return found.with_findings(hidden), again.clears(nodes) and not _in_formats(again)

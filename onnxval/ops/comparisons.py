@@ -100,6 +100,8 @@ def _near_flips(node: ir.Node, reference: Observed, candidate: Observed) -> list
     noise = noise_near(np.ravel(gaps[0]), np.ravel(gaps[1]), 0.0)
     distances = np.minimum(np.abs(gaps[0]), np.abs(gaps[1])).ravel()
     near = np.flatnonzero((distances < noise) & np.ravel(reference.outputs[0] == candidate.outputs[0]))
+    # What is zero on both sides was clipped or masked, and no noise reaches it.
+    near = near[np.logical_or(*(_operands(node, side)[0].flat[near] != 0 for side in (reference, candidate)))]
     near = near[_are_close(node, reference, candidate, near, near=True)]
     nearest = near[smallest(distances[near], 1)]
     return counted([_flip_at(node, reference, candidate, position, near=True) for position in nearest], len(near))

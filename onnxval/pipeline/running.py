@@ -12,7 +12,7 @@ from onnxval.comparison.gate import Gate
 from onnxval.comparison.summary import Summary
 from onnxval.detections import choose_reader
 from onnxval.errors import InputError
-from onnxval.experiments.faults import audit_and_narrow
+from onnxval.experiments.faults import audit_and_narrow, prepare_full_precision
 from onnxval.experiments.trial import Trial
 from onnxval.load.samples import Sample
 from onnxval.pairing.graphs import pair_graphs
@@ -66,13 +66,21 @@ class OpenSides:
     def start(
         self, index: int, sample: Sample, candidates: Collection[Runner], audit: bool, runs: Runs | None = None
     ) -> Started:
-        """`runs` are those that have been started already."""
+        """`runs` are those of the first sample, which have been started already."""
+        is_first = runs is not None
         runs = runs or {each: self.run(each, sample) for each in (self.reference, *candidates)}
 
         def audit_of(runner: Runner) -> Audit:
             return self._audit(runs[runner].result(), _failure(runner))
 
-        return Started(index, sample, runs, {each: each.submit(audit_of, each) for each in runs if audit})
+        def prepare(runner: Runner) -> None:
+            if (run := runs[runner].result()) is not None and run.outputs is not None:
+                prepare_full_precision(run, audits[runner].result(), self.scope)
+
+        audits = {each: each.submit(audit_of, each) for each in runs if audit}
+        for runner in audits if is_first and self.request.explain else ():
+            runner.submit(prepare, runner)
+        return Started(index, sample, runs, audits)
 
     def run(self, runner: Runner, sample: Sample) -> Future[Run | None]:
         return runner.submit(runner.run, self.models.inputs_for(runner.side.model, sample.arrays))

@@ -19,7 +19,8 @@ from onnxval import report
 from onnxval.audit import findings
 from onnxval.runtimes.session import as_array
 
-_SHARED_BYTES = 32 << 20
+# Only the pages that a message has used take up memory.
+_SHARED_BYTES = 128 << 20
 _NAME_BYTES = 4096
 # The only classes that a message can name, so that nothing like unpickling takes place.
 _RECORDS = {

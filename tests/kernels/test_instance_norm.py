@@ -4,7 +4,7 @@ import torch
 
 from graphs import normal
 from on_ort import assert_same_bits, launch, on_ort
-from onnxval_ops.instance_norm import USUAL, instance_norm
+from onnxval_ops.instance_norm import LONGEST_WHOLE, instance_norm
 
 
 def with_weights(x):
@@ -25,7 +25,7 @@ def assert_no_further_from_float64_than_ort(x, device, epsilon=1e-5):
 
 @pytest.mark.parametrize(
     "shape",
-    [(2, 3, 1), (2, 3, 7), (3, 5, 9, 11), (1, 2, 3, 4, 5), (1, 2, USUAL.part), (1, 2, USUAL.part + 1)],
+    [(2, 3, 1), (2, 3, 7), (3, 5, 9, 11), (1, 2, 3, 4, 5), (1, 2, LONGEST_WHOLE), (1, 2, LONGEST_WHOLE + 1)],
     ids=str,
 )
 def test_no_further_from_float64_than_ort(device, shape):

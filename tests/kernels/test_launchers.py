@@ -127,3 +127,58 @@ def test_sampling_a_channels_last_copy_gives_the_same_bits(name, device, monkeyp
     if device == "cpu":
         monkeypatch.setattr(f"onnxval_ops.{name}.tile", lambda *_: (32, 64))
     assert torch.equal(launcher(*inputs), expected)
+
+
+def two_stage_call(name):
+    """Many groups, each of many programs."""
+    torch.manual_seed(0)
+    x = torch.randn(3, 200, 150, 131, device="cuda")
+    if name == "roi_align":
+        rois = torch.rand(2000, 4, device="cuda").sort().values * 130
+        return functools.partial(CALLS[name][0], x, rois, torch.arange(2000, device="cuda") % 3)
+    others = [torch.rand(3, 140, 141, 2, device="cuda") * 2 - 1] if name == "grid_sample" else x[0, :, 0, :2].T
+    return functools.partial(CALLS[name][0], x, *others)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["roi_align", "grid_sample"])
+@pytest.mark.parametrize("slot_bytes", [1, 24 << 20, 2**62])
+def test_a_slot_is_not_overwritten_while_it_is_read(name, slot_bytes, monkeypatch):
+    call = two_stage_call(name)
+    monkeypatch.setattr(channels_last, "FEWEST_CHANNELS", 2**31)
+    expected = call()
+    monkeypatch.setattr(channels_last, "FEWEST_CHANNELS", 8)
+    monkeypatch.setattr(channels_last, "SLOT_BYTES", slot_bytes)
+    assert all(torch.equal(call(), expected) for _ in range(100))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["grid_sample", "instance_norm"])
+def test_two_stages_have_fresh_counters_on_any_stream_and_in_every_replay(name):
+    call, graph = two_stage_call(name), torch.cuda.CUDAGraph()
+    call()
+    with torch.cuda.graph(graph):
+        replayed = call()
+    streams = [torch.cuda.Stream() for _ in range(2)]
+    for _ in range(60):
+        call.args[0].normal_()
+        graph.replay()
+        torch.cuda.synchronize()
+        results = []
+        for stream in streams:
+            with stream:
+                results.append(call())
+        torch.cuda.synchronize()
+        assert all(torch.equal(each, replayed) for each in results)
+
+
+@pytest.mark.parametrize("name", ["roi_align", "grid_sample"])
+@pytest.mark.parametrize("fewest_channels", [8, 2**31])
+def test_more_turns_than_a_grid_has_rows(name, device, fewest_channels, monkeypatch):
+    others = CALLS[name][1][1:]
+    launcher, inputs = CALLS[name][0], [torch.tensor(a, device=device) for a in (normal(2, 150, 6, 5), *others)]
+    expected = launcher(*inputs)
+    monkeypatch.setattr(channels_last, "FEWEST_CHANNELS", fewest_channels)
+    monkeypatch.setattr("onnxval_ops.stages._MOST_GRID_ROWS", 4)
+    monkeypatch.setattr(f"onnxval_ops.{name}.tile", lambda *_: (64, 32))
+    assert torch.equal(launcher(*inputs), expected)

@@ -189,3 +189,9 @@ def test_a_vector_can_flip_and_nearly_flip(sides):
     text = "(float[3] x) => (y) { y = ArgMax<keepdims=0>(x) }"
     assert find_flips(*sides(text, {"x": floats(1, 2, 1.9)}, {"x": floats(1, 2, 2.1)}))[0].element == [1]
     assert find_near_flips(*sides(text, {"x": floats(1, 2, 1.9)}, {"x": floats(1, 2, 1.99)}))[0].element == [1]
+
+
+def test_a_size_clipped_to_zero_is_no_near_miss(sides):
+    text = "(float[4] x, float cut) => (bool[4] y) { y = GreaterOrEqual(x, cut) }"
+    reference = {"x": floats(0, 0.5, 1, 2), "cut": np.array(0.001, f32)}
+    assert find_near_flips(*sides(text, reference, {"x": floats(0, 0.51, 1.01, 2.01)})) == []
