@@ -136,11 +136,11 @@ def _grid_sample(
         # The copy has whole slices, and a spare point repeats the last.
         readable = tl.broadcast_to(channel < channels if plan is None else lane >= 0, (POINTS, CHANNELS))
         results += (_sample(source, (coordinates[2 * i], coordinates[2 * i + 1]), readable, TAPS, PADDING, ALIGN),)
-    release(plan, slots, group)
     for i in tl.static_range(SAMPLED):
         point = first + i * POINTS
         wanted = (point < points) & (channel < channels)
         tl.store(y + ((image * channels + channel) * points + point), results[i], mask=wanted, cache_modifier=".cs")
+    release(plan, slots, group)
 
 
 def grid_sample(

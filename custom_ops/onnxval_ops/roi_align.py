@@ -24,10 +24,10 @@ from onnxval_ops.launch import (
     tile,
 )
 
-TILE = (32, 32)  # cells × channels
-WARPS = 4
+TILE = (64, 32)  # cells × channels
+WARPS = 8
 # For `for_sampling`. These and the tile were the quickest on an H100.
-COPIED_TILES, LAG = 2, 0.6
+COPIED_TILES, LAG = 4, 0.6
 
 # An adaptive grid grows with its ROI, so one wild coordinate could occupy the GPU for hours.
 MAX_GRID = tl.constexpr(4096)
@@ -168,10 +168,10 @@ def _roi_align(
                 pooled = tl.where((row < samples_y) & (column < samples_x), taken, pooled)
                 column += 1.0
             row += 1.0
-    release(plan, slots, part)
     if not MAX:
         pooled = _over(pooled, tl.maximum(samples_y * samples_x, 1.0), RATIO * RATIO)
     tl.store(y + ((roi * channels + channel) * (BINS_Y * BINS_X) + place), pooled, mask=wanted)
+    release(plan, slots, part)
 
 
 def roi_align(

@@ -66,7 +66,7 @@ def assignment(plan: tl.tuple) -> tl.tuple:
 @triton.jit
 def announce(plan: tl.tuple, group: tl.tensor, COUNTER: tl.constexpr) -> None:
     tl.debug_barrier()  # one thread speaks for the loads and stores of all
-    tl.atomic_add(plan[0] + group * COUNTERS + COUNTER, 1, sem="release")
+    tl.atomic_add(plan[0] + group * COUNTERS + COUNTER, 1, sem="release" if COUNTER == PRODUCED else "relaxed")
 
 
 @triton.jit
@@ -75,4 +75,6 @@ def await_all(plan: tl.tuple, group: tl.tensor, COUNTER: tl.constexpr) -> None:
     if plan is not None:
         finished = 0
         while finished < plan[2 if COUNTER == PRODUCED else 3]:
-            finished = tl.atomic_add(plan[0] + group * COUNTERS + COUNTER, 0, sem="acquire")
+            finished = tl.atomic_add(
+                plan[0] + group * COUNTERS + COUNTER, 0, sem="acquire" if COUNTER == PRODUCED else "relaxed"
+            )

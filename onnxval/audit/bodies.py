@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -63,8 +64,15 @@ class _Enough(Exception):
     pass
 
 
-def first_runs(step: Step, outer: Run, sessions: ExitStack, budget: int, most_nodes: int) -> list[tuple[str, Run]]:
-    """The runs of the node's subgraphs, one at least, until they have read `budget` bytes or run so many nodes."""
+def first_runs(
+    steps: Sequence[Step], outer: Sequence[Run], sessions: ExitStack, budget: int, most_nodes: int
+) -> list[list[tuple[str, Run]]]:
+    """For each side, the runs of its node's subgraphs, one at least, up to `budget` bytes read or so many nodes run."""
+    with ThreadPoolExecutor(len(steps)) as threads:
+        return list(threads.map(lambda step, run: _first_runs(step, run, sessions, budget, most_nodes), steps, outer))
+
+
+def _first_runs(step: Step, outer: Run, sessions: ExitStack, budget: int, most_nodes: int) -> list[tuple[str, Run]]:
     runs: list[tuple[str, Run]] = []
     held = 0
 

@@ -114,7 +114,12 @@ def _mask_moves(first: Rows, second: Rows, pairs: Pairs) -> dict[int, _Move]:
 
 def _changed_mask_iou(before: Array, after: Array, level: float) -> float | None:
     """None if the mask holds; 0 if the sizes differ, or a pixel is not finite on one side only."""
-    if before.shape != after.shape or not np.array_equal(finite := np.isfinite(before), np.isfinite(after)):
+    if before.shape != after.shape:
+        return 0.0
+    if level >= 0:  # Most of a mask that is as large as the image is zero.
+        used = (before != 0).any(axis=-1) | (after != 0).any(axis=-1)
+        before, after = before[used], after[used]
+    if not np.array_equal(finite := np.isfinite(before), np.isfinite(after)):
         return 0.0
     first, second = before > level, after > level
     crossed, union = first != second, np.count_nonzero(first | second)

@@ -91,12 +91,13 @@ def load_model(source: ModelSource | Model) -> Model:
     return model
 
 
-def save_model(model: ir.Model, path: Path) -> Path:
-    """One file, unless the weights are external already or too large for it."""
+def save_model(model: ir.Model, path: Path, largest_embedded: int = _LARGEST_EMBEDDED) -> Path:
+    """One file, unless the weights are external already or take more bytes than that."""
     tensors = list(stored_tensors(model))
     external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
-    if external or sum(tensor.nbytes for tensor in tensors) > _LARGEST_EMBEDDED:
-        ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
+    if external or sum(tensor.nbytes for tensor in tensors) > largest_embedded:
+        # Saving swaps the tensors for a while, and another thread may be reading the model.
+        ir.save(model.clone(), path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
     else:
         ir.save(model, path)
     return path

@@ -75,10 +75,7 @@ def _changed_constants(twin: Run, step: Step, other: Step, sessions: ExitStack) 
 
 def _changed_body(runs: tuple[Run, Run], step: Step, other: Step, sessions: ExitStack, scope: Scope) -> list[Finding]:
     """Judges the first iteration that both sides enter alike and leave apart."""
-    theirs, ours = (
-        bodies.first_runs(each, run, sessions, scope.budget, MOST_INNER_NODES)
-        for each, run in zip((other, step), runs, strict=True)
-    )
+    theirs, ours = bodies.first_runs((other, step), runs, sessions, scope.budget, MOST_INNER_NODES)
     for (their_branch, reference), (branch, twin) in zip(theirs, ours, strict=False):
         pairing = pair_graphs(reference.model.graph, twin.model.graph, twins=True)
         if branch != their_branch or not _are_alike(reference.inputs, twin.inputs, pairing):

@@ -193,10 +193,7 @@ class _Tracer:
         """Runs of one subgraph in one iteration go together."""
         with ExitStack() as sessions:
             try:
-                sides = zip((other, step), self.runs, strict=True)
-                theirs, ours = (
-                    bodies.first_runs(each, run, sessions, self.budget, MOST_INNER_NODES) for each, run in sides
-                )
+                theirs, ours = bodies.first_runs((other, step), self.runs, sessions, self.budget, MOST_INNER_NODES)
             except (ProviderError, Unsupported) as error:
                 # The audits report this too, but only here are a twin's subgraphs compared with the reference's.
                 if self.pairing.twins:

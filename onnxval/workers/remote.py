@@ -22,6 +22,9 @@ from onnxval.workers import process
 if TYPE_CHECKING:
     from onnxval.load.model import Model
 
+# External weights are written and read several times as fast.
+_LARGEST_EMBEDDED = 32 << 20
+
 
 class RemoteProvider(Provider):
     def __init__(self, runtime: Runtime, timeout: float | None):
@@ -136,7 +139,7 @@ class RemoteSession(Session):
 
         try:
             self._copy = tempfile.mkdtemp(dir=scratch)
-            return save_model(self._model.onnx, Path(self._copy, "model.onnx"))
+            return save_model(self._model.onnx, Path(self._copy, "model.onnx"), _LARGEST_EMBEDDED)
         except OSError as error:
             raise InputError(f"cannot write the model to {scratch}: {error.strerror} (TMPDIR moves it)") from error
 
