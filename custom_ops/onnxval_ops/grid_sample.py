@@ -9,14 +9,13 @@ import triton
 import triton.language as tl
 
 from onnxval_ops import stages
-from onnxval_ops.channels_last import copy_if_due, for_sampling, place_of, release
-from onnxval_ops.launch import EXACT, INTERPRETED, cdiv, check_choice, check_tensor, index_type, launching, output, tile
+from onnxval_ops.channels_last import copy_if_due, for_sampling
+from onnxval_ops.launch import EXACT, cdiv, check_choice, check_tensor, index_type, launching, output, tile
 
 TILE = (64, 32)  # points × channels
 WARPS = 8
-SAMPLED_TILES = 1 if INTERPRETED else 2  # of one program
 # For `for_sampling`. These and the tile were among the quickest on an H100.
-COPIED_TILES, LAG = 4, 0.7
+COPIED_TILES, LAG = 4, 0.65
 
 _FLOATS = (torch.float32, torch.float16)
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # opset 20 dropped the "bi"
@@ -68,21 +67,52 @@ def _taps(normalized: tl.tensor, length: tl.tensor, TAPS: tl.constexpr, ALIGN: t
 
 
 @triton.jit
-def _sample(
-    source: tl.tuple, at: tl.tuple, wanted: tl.tensor, TAPS: tl.constexpr, PADDING: tl.constexpr, ALIGN: tl.constexpr
-) -> tl.tensor:
-    maps, height, width, row_stride, column_stride = source
-    left, weights_x = _taps(at[0], width, TAPS, ALIGN)
-    top, weights_y = _taps(at[1], height, TAPS, ALIGN)
+def _grid_sample(
+    x: tl.tensor,
+    maps: tl.tensor,
+    grid: tl.tensor,
+    y: tl.tensor,
+    shape: tl.tuple,
+    strides: tl.tuple,
+    plan: tl.tuple,
+    points: tl.tensor,
+    TAPS: tl.constexpr,
+    PADDING: tl.constexpr,
+    ALIGN: tl.constexpr,
+    INDEX: tl.constexpr,
+    POINTS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    COPIED: tl.constexpr,
+) -> None:
+    samples, group, number = copy_if_due(x, maps, shape, plan, True, INDEX, CHANNELS, COPIED)
+    if not samples:
+        return
+    images, channels, height, width = shape
+    part, image = (group // images).to(INDEX), (group % images).to(INDEX)
+    point = (number.to(INDEX) * POINTS + tl.arange(0, POINTS))[:, None]
+    lane = tl.arange(0, CHANNELS).to(INDEX)[None, :]
+    channel = part * CHANNELS + lane
+    wanted = (point < points) & (channel < channels)
+
+    pair = grid + (image * points + tl.minimum(point, points - 1)) * 2
+    across, down = tl.load(pair), tl.load(pair + 1)
+    stages.await_producers(plan, group)
+    left, weights_x = _taps(across, width, TAPS, ALIGN)
+    top, weights_y = _taps(down, height, TAPS, ALIGN)
+    maps += part * strides[0] + image * strides[1] + lane * strides[2]
+    # The copy has whole slices, so it needs no mask.
+    readable = wanted if plan is None else tl.full(wanted.shape, True, tl.int1)
     FLAT: tl.constexpr = TAPS == 2 and PADDING == "zeros" and not ALIGN
-    result = tl.zeros(wanted.shape, tl.float32)
+
+    result = tl.zeros((POINTS, CHANNELS), tl.float32)
     for i in tl.static_range(TAPS):
         row, row_inside = _pad(top + i, height, PADDING, ALIGN)
         along_row = result
         for j in tl.static_range(TAPS):
             column, column_inside = _pad(left + j, width, PADDING, ALIGN)
-            read = wanted & row_inside & column_inside if PADDING == "zeros" else wanted
-            value = tl.load(maps + (row * row_stride + column * column_stride), mask=read, other=0.0).to(tl.float32)
+            offset = row.to(INDEX) * strides[3] + column.to(INDEX) * strides[4]
+            read = readable & row_inside & column_inside if PADDING == "zeros" else readable
+            value = tl.load(maps + offset, mask=read, other=0.0).to(tl.float32)
             if TAPS == 1:
                 result = value
             elif FLAT:
@@ -92,55 +122,7 @@ def _sample(
                 along_row = weights_x[j] * value if j == 0 else along_row + weights_x[j] * value
         if TAPS > 1 and not FLAT:
             result = weights_y[i] * along_row if i == 0 else result + weights_y[i] * along_row
-    return result
-
-
-@triton.jit
-def _grid_sample(
-    x: tl.tensor,
-    maps: tl.tensor,
-    grid: tl.tensor,
-    y: tl.tensor,
-    shape: tl.tuple,
-    strides: tl.tuple,
-    plan: tl.tuple,
-    slots: tl.tensor,
-    points: tl.tensor,
-    TAPS: tl.constexpr,
-    PADDING: tl.constexpr,
-    ALIGN: tl.constexpr,
-    INDEX: tl.constexpr,
-    POINTS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    SAMPLED: tl.constexpr,
-    COPIED: tl.constexpr,
-) -> None:
-    samples, group, number = copy_if_due(x, maps, shape, plan, slots, True, INDEX, CHANNELS, COPIED)
-    if not samples:
-        return
-    images, channels, height, width = shape
-    part, image = (group // images).to(INDEX), (group % images).to(INDEX)
-    first = (number.to(INDEX) * (SAMPLED * POINTS) + tl.arange(0, POINTS))[:, None]
-    lane = tl.arange(0, CHANNELS).to(INDEX)[None, :]
-    channel = part * CHANNELS + lane
-
-    coordinates: tl.tuple = ()
-    for i in tl.static_range(SAMPLED):
-        pair = grid + (image * points + tl.minimum(first + i * POINTS, points - 1)) * 2
-        coordinates += (tl.load(pair), tl.load(pair + 1))
-    stages.await_all(plan, group, stages.PRODUCED)
-    maps += place_of(plan, slots, group, part).to(INDEX) * strides[0] + image * strides[1] + lane * strides[2]
-    source = maps, height, width, tl.cast(strides[3], INDEX), tl.cast(strides[4], INDEX)
-    results: tl.tuple = ()
-    for i in tl.static_range(SAMPLED):
-        # The copy has whole slices, and a spare point repeats the last.
-        readable = tl.broadcast_to(channel < channels if plan is None else lane >= 0, (POINTS, CHANNELS))
-        results += (_sample(source, (coordinates[2 * i], coordinates[2 * i + 1]), readable, TAPS, PADDING, ALIGN),)
-    for i in tl.static_range(SAMPLED):
-        point = first + i * POINTS
-        wanted = (point < points) & (channel < channels)
-        tl.store(y + ((image * channels + channel) * points + point), results[i], mask=wanted, cache_modifier=".cs")
-    release(plan, slots, group)
+    tl.store(y + ((image * channels + channel) * points + point), result, mask=wanted, cache_modifier=".cs")
 
 
 def grid_sample(
@@ -170,7 +152,7 @@ def grid_sample(
 
     points = grid.shape[1] * grid.shape[2]
     point_block, channel_block = tile(points, channels, TILE)
-    taps, samplers = images * points * _TAPS[mode] ** 2, cdiv(points, point_block * SAMPLED_TILES)
+    taps, samplers = images * points * _TAPS[mode] ** 2, cdiv(points, point_block)
     source = for_sampling(x, taps, channel_block, COPIED_TILES, samplers, LAG, by_image=True)
     with launching(x):
         _grid_sample[source.grid](
@@ -181,7 +163,6 @@ def grid_sample(
             tuple(x.shape),
             source.strides,
             source.plan,
-            source.slots,
             points,
             TAPS=_TAPS[mode],
             PADDING=padding_mode,
@@ -189,7 +170,6 @@ def grid_sample(
             INDEX=index_type(source.extent, y.numel(), grid.numel()),
             POINTS=point_block,
             CHANNELS=channel_block,
-            SAMPLED=SAMPLED_TILES,
             COPIED=COPIED_TILES,
             num_warps=WARPS,
             **EXACT,

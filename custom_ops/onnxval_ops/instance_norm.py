@@ -20,12 +20,18 @@ LONGEST_WHOLE = 1 << 17 if INTERPRETED else 1 << 14
 # Small parts, so that all that are under way fit in L2.
 PART = LONGEST_WHOLE if INTERPRETED else BLOCK * UNROLL
 MAX_PARTS = 256
+REGISTERS = 72  # so that seven programs of a split plane fit on a multiprocessor
 LAG = 5 << 19  # elements from a part's sums to its result
 
 
 @triton.jit
-def _sum_rows(values: tl.tensor) -> tl.tensor:
-    return tl.sum(values) if values.shape[0] == 1 else tl.sum(values, axis=1, keep_dims=True)
+def _sum_rows(first: tl.tensor, second: tl.tensor) -> tl.tuple:
+    """Of both at once, since the warps must meet for each sum."""
+    both = tl.join(first, second)
+    if first.shape[0] == 1:
+        return tl.split(tl.sum(tl.reshape(both, (first.shape[1], 2)), axis=0))
+    else:
+        return tl.split(tl.sum(both, axis=1, keep_dims=True))
 
 
 @triton.jit
@@ -48,7 +54,7 @@ def _sums(
             difference = tl.where(index < length, values.to(tl.float64) - origin, 0.0)
             total += difference
             squares += difference * difference
-    return _sum_rows(total), _sum_rows(squares)
+    return _sum_rows(total, squares)
 
 
 @triton.jit
@@ -82,32 +88,32 @@ def _normalize(
     if PARTS > 1:
         if sums:
             total, squares = _sums(row, tl.load(row).to(tl.float64), start, length, PLANES, BLOCK, UNROLL, STEPS)
-            tl.store(partials + (plane * parts + part) * 2, total)
-            tl.store(partials + (plane * parts + part) * 2 + 1, squares)
-            stages.announce(plan, group, stages.PRODUCED)
+            tl.store(partials + 2 * plane * parts + part, total)
+            tl.store(partials + (2 * plane + 1) * parts + part, squares)
+            stages.announce(plan, group)
         if not normalizes:
             return
-    origin = tl.load(row).to(tl.float64)
     if PARTS == 1:
-        total, squares = _sums(row, origin, start, length, PLANES, BLOCK, UNROLL, STEPS)
+        total, squares = _sums(row, tl.load(row).to(tl.float64), start, length, PLANES, BLOCK, UNROLL, STEPS)
     # These are on their way while the sums are awaited and finished.
     index = start + tl.arange(0, BLOCK * UNROLL)[None, :]
     values = tl.load(row + index, mask=index < length, eviction_policy="evict_first")
+    origin, gain, offset = tl.load(row), tl.load(scale + plane % channels), tl.load(bias + plane % channels)
     if PARTS > 1:
-        stages.await_all(plan, group, stages.PRODUCED)
+        stages.await_producers(plan, group)
         each = tl.arange(0, PARTS)[None, :]
-        pairs = partials + (plane * parts + each) * 2
-        total = _sum_rows(tl.load(pairs, mask=each < parts, other=0.0))
-        squares = _sum_rows(tl.load(pairs + 1, mask=each < parts, other=0.0))
+        total, squares = _sum_rows(
+            tl.load(partials + 2 * plane * parts + each, mask=each < parts, other=0.0),
+            tl.load(partials + (2 * plane + 1) * parts + each, mask=each < parts, other=0.0),
+        )
     shift = total / length
     variance = squares / length - shift * shift
-    gain = tl.load(scale + plane % channels).to(tl.float64) / tl.sqrt(variance + tl.cast(epsilon, tl.float32))
-    offset = tl.load(bias + plane % channels).to(tl.float64)
+    gain = gain.to(tl.float64) / tl.sqrt(variance + tl.cast(epsilon, tl.float32))
     for step in range(STEPS):
         index = start + step * (BLOCK * UNROLL) + tl.arange(0, BLOCK * UNROLL)[None, :]
         if step > 0:
             values = tl.load(row + index, mask=index < length, eviction_policy="evict_first")
-        result = ((values.to(tl.float64) - origin) - shift) * gain + offset
+        result = ((values.to(tl.float64) - origin.to(tl.float64)) - shift) * gain + offset.to(tl.float64)
         tl.store(y + plane * length + index, result.to(tl.float32), mask=index < length, cache_modifier=".cs")
 
 
@@ -133,7 +139,7 @@ def instance_norm(
     grid, plan, partials = (groups, 1, 1), None, None
     if parts > 1:
         grid, plan = stages.schedule(groups, parts, parts, LAG // part, x.device)
-        partials = x.new_empty((planes, parts, 2), dtype=torch.float64)
+        partials = x.new_empty((planes, 2, parts), dtype=torch.float64)
     with launching(x):
         _normalize[grid](
             x,
@@ -154,6 +160,7 @@ def instance_norm(
             PARTS=block_size(parts, MAX_PARTS),
             INDEX=index_type(length + part),
             num_warps=WARPS,
+            maxnreg=REGISTERS if part == PART < length else None,
             **EXACT,
         )
     return y

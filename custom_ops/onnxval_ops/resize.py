@@ -26,11 +26,11 @@ from onnxval_ops.resize_taps import (
 )
 
 # Per kernel: planes × outputs of a program, and its warps.
-TILES = {"nearest": ((4, 512), 4), "linear": ((4, 512), 4), "cubic": ((8, 64), 2), "antialias": ((4, 128), 4)}
+TILES = {"nearest": ((4, 512), 4), "linear": ((4, 256), 4), "cubic": ((8, 64), 2), "antialias": ((4, 128), 4)}
 # Where the inner axis allows 16-byte reads. With fewer outputs than threads, taps skip shared memory.
 VECTOR_TILE = ((32, 128), 8)
 # Output rows × lanes of a program that works in strips, and its warps. The interpreter would pay for every step.
-STRIPS = {} if INTERPRETED else {"linear": ((8, 512), 4), "cubic": ((16, 512), 8)}
+STRIPS = {} if INTERPRETED else {"linear": ((8, 512), 4), "cubic": ((10, 512), 8)}
 # The rows of one window are unrolled, so strips serve up to this scale.
 LARGEST_STRIP_SCALE = 32
 

@@ -8,9 +8,13 @@ import triton
 import triton.language as tl
 
 from onnxval_ops import resize_taps
+from onnxval_ops.launch import INTERPRETED
+from onnxval_ops.prefetch import prefetch
 
 LINEAR_ONE = tl.constexpr(1 << 2 * resize_taps.LINEAR_BITS)
 ANTIALIAS_BITS = tl.constexpr(resize_taps.ANTIALIAS_BITS)
+# A strip prefetches for the program that starts this much later.
+AHEAD = tl.constexpr(0 if INTERPRETED else 200)
 
 
 @triton.jit
@@ -162,6 +166,11 @@ def strips(
     lane, window = program // strips_in_plane * LANES + tl.arange(0, LANES), program % strips_in_plane * WINDOWS
     plane, column = lane // columns, lane % columns
     source = x + tl.minimum(plane, planes - 1) * input_plane
+    if AHEAD > 0:
+        elements = tl.cast(planes, INDEX) * input_plane
+        share = tl.cdiv(elements, tl.num_programs(0))
+        later = tl.minimum(program + AHEAD, tl.num_programs(0)).to(tl.int64) * share
+        prefetch(x, later, tl.minimum(later + share, elements), 8 * LANES)
     sources: tl.tuple = ()
     across: tl.tuple = ()
     for i in tl.static_range(TAPS):
@@ -188,16 +197,17 @@ def strips(
     row_weights += window * ROWS * TAPS
     for j in tl.static_range(WINDOWS):
         for k in tl.static_range(ROWS):
-            down, result = _pair(row_weights + (j * ROWS + k) * TAPS), 0.0
-            if TAPS == 4:
-                down += _pair(row_weights + (j * ROWS + k) * TAPS + 2)
-            for i in tl.static_range(4):
-                if TAPS == 2:
+            weights = row_weights + (j * ROWS + k) * TAPS
+            if TAPS == 2:
+                down = _pair(weights)
+                for i in tl.static_range(4):
                     term = (across[i % 2] * down[i // 2]) * kept[2 * j + i]
                     result = term if i == 0 else result + term
-                else:
+            else:
+                down, result = _pair(weights) + _pair(weights + 2), 0.0
+                for i in tl.static_range(4):
                     term = down[i] * kept[j + i]
                     result += tl.div_rn(term, tl.load(row_totals + (window + j) * ROWS + k)) if DIVIDE else term
-            if TAPS == 4 and y.dtype.element_ty.is_int():
-                result = tl.floor(result + 0.5)
+                if y.dtype.element_ty.is_int():
+                    result = tl.floor(result + 0.5)
             _store(target + (firsts[j] + k) * columns, result, idle < firsts[j + 1] - firsts[j] - k)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from onnxval_ops import stages
-from onnxval_ops.channels_last import copy_if_due, for_sampling, place_of, release
+from onnxval_ops.channels_last import copy_if_due, for_sampling
 from onnxval_ops.launch import (
     EXACT,
     cdiv,
@@ -26,8 +26,9 @@ from onnxval_ops.launch import (
 
 TILE = (64, 32)  # cells × channels
 WARPS = 8
+REGISTERS = 64  # so that four programs fit on a multiprocessor
 # For `for_sampling`. These and the tile were the quickest on an H100.
-COPIED_TILES, LAG = 4, 0.6
+COPIED_TILES, LAG = 3, 0.6
 
 # An adaptive grid grows with its ROI, so one wild coordinate could occupy the GPU for hours.
 MAX_GRID = tl.constexpr(4096)
@@ -111,7 +112,6 @@ def _roi_align(
     shape: tl.tuple,
     strides: tl.tuple,
     plan: tl.tuple,
-    slots: tl.tensor,
     cells: tl.tensor,
     scale: tl.tensor,
     BINS_Y: tl.constexpr,
@@ -124,7 +124,7 @@ def _roi_align(
     CHANNELS: tl.constexpr,
     COPIED: tl.constexpr,
 ) -> None:
-    samples, part, number = copy_if_due(x, maps, shape, plan, slots, False, INDEX, CHANNELS, COPIED)
+    samples, part, number = copy_if_due(x, maps, shape, plan, False, INDEX, CHANNELS, COPIED)
     if not samples:
         return
     images, channels, height, width = shape
@@ -134,7 +134,7 @@ def _roi_align(
     corners: tl.tuple = ()
     for i in tl.static_range(4):
         corners += (tl.load(rois + roi * 4 + i).to(tl.float32),)
-    stages.await_all(plan, part, stages.PRODUCED)
+    stages.await_producers(plan, part)
     # The launcher raises on a bad index, but only after this has started.
     image = tl.minimum(tl.maximum(image, 0), images - 1).to(INDEX)
     left, step_x, samples_x = _bins(corners[0] * scale, corners[2] * scale, BINS_X, RATIO, HALF_PIXEL)
@@ -142,8 +142,8 @@ def _roi_align(
     left += (place % BINS_X).to(tl.float32) * step_x
     top += (place // BINS_X).to(tl.float32) * step_y
 
-    lane = tl.arange(0, CHANNELS).to(INDEX)[None, :]
-    maps += place_of(plan, slots, part, part).to(INDEX) * strides[0] + image * strides[1] + lane * strides[2]
+    part, lane = part.to(INDEX), tl.arange(0, CHANNELS).to(INDEX)[None, :]
+    maps += part * strides[0] + image * strides[1] + lane * strides[2]
     channel = part * CHANNELS + lane
     wanted = (cell < cells) & (channel < channels)
     # The copy has whole slices, so it needs no mask.
@@ -170,8 +170,7 @@ def _roi_align(
             row += 1.0
     if not MAX:
         pooled = _over(pooled, tl.maximum(samples_y * samples_x, 1.0), RATIO * RATIO)
-    tl.store(y + ((roi * channels + channel) * (BINS_Y * BINS_X) + place), pooled, mask=wanted)
-    release(plan, slots, part)
+    tl.store(y + ((roi * channels + channel) * (BINS_Y * BINS_X) + place), pooled, mask=wanted, cache_modifier=".cs")
 
 
 def roi_align(
@@ -223,7 +222,6 @@ def roi_align(
             tuple(x.shape),
             source.strides,
             source.plan,
-            source.slots,
             cells,
             float(spatial_scale),
             BINS_Y=output_height,
@@ -236,6 +234,7 @@ def roi_align(
             CHANNELS=channel_block,
             COPIED=COPIED_TILES,
             num_warps=WARPS,
+            maxnreg=REGISTERS,
             **EXACT,
         )
     check_indices("batch_indices", fetched_indices(), images)

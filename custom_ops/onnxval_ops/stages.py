@@ -13,9 +13,8 @@ from onnxval_ops.launch import cdiv
 
 Grid = tuple[int, int, int]
 
-# A group's counters of finished producers and consumers have a cache line to themselves.
-COUNTERS = tl.constexpr(32)
-PRODUCED, CONSUMED = tl.constexpr(0), tl.constexpr(8)
+# Each group's counter of finished producers has a cache line to itself.
+SPACING = tl.constexpr(32)
 _MOST_GRID_ROWS = 65535
 _ZEROS_AT_ONCE = 1 << 20
 _unused_zeros: dict[torch.cuda.Stream, torch.Tensor] = {}
@@ -30,7 +29,7 @@ def grid(programs: int, turns: int) -> Grid:
 def schedule(groups: int, producers: int, consumers: int, lag: int, device: torch.device) -> tuple[Grid, tuple]:
     """The grid, and the programs' argument. `lag` consumers are held back, so that few have to wait."""
     lag = min(lag, groups * consumers)
-    plan = _zeros(groups * COUNTERS.value, device), groups, producers, consumers, *divmod(lag, consumers)
+    plan = _zeros(groups * SPACING.value, device), groups, producers, consumers, *divmod(lag, consumers)
     return grid(producers + consumers, groups + cdiv(lag, consumers)), plan
 
 
@@ -64,17 +63,15 @@ def assignment(plan: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def announce(plan: tl.tuple, group: tl.tensor, COUNTER: tl.constexpr) -> None:
-    tl.debug_barrier()  # one thread speaks for the loads and stores of all
-    tl.atomic_add(plan[0] + group * COUNTERS + COUNTER, 1, sem="release" if COUNTER == PRODUCED else "relaxed")
+def announce(plan: tl.tuple, group: tl.tensor) -> None:
+    tl.debug_barrier()  # one thread speaks for the stores of all
+    tl.atomic_add(plan[0] + group * SPACING, 1, sem="release")
 
 
 @triton.jit
-def await_all(plan: tl.tuple, group: tl.tensor, COUNTER: tl.constexpr) -> None:
-    """Until all of the group's producers, or consumers, have announced. Without a plan there is only one stage."""
+def await_producers(plan: tl.tuple, group: tl.tensor) -> None:
+    """Without a plan there is only one stage."""
     if plan is not None:
         finished = 0
-        while finished < plan[2 if COUNTER == PRODUCED else 3]:
-            finished = tl.atomic_add(
-                plan[0] + group * COUNTERS + COUNTER, 0, sem="acquire" if COUNTER == PRODUCED else "relaxed"
-            )
+        while finished < plan[2]:
+            finished = tl.atomic_add(plan[0] + group * SPACING, 0, sem="acquire")

@@ -142,14 +142,15 @@ def two_stage_call(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["roi_align", "grid_sample"])
-@pytest.mark.parametrize("slot_bytes", [1, 24 << 20, 2**62])
-def test_a_slot_is_not_overwritten_while_it_is_read(name, slot_bytes, monkeypatch):
+def test_no_part_of_the_copy_is_read_before_it_is_written(name, monkeypatch):
+    """The values change, since the last call's copy may lie in the same memory."""
     call = two_stage_call(name)
-    monkeypatch.setattr(channels_last, "FEWEST_CHANNELS", 2**31)
-    expected = call()
-    monkeypatch.setattr(channels_last, "FEWEST_CHANNELS", 8)
-    monkeypatch.setattr(channels_last, "SLOT_BYTES", slot_bytes)
-    assert all(torch.equal(call(), expected) for _ in range(100))
+    for _ in range(100):
+        call.args[0].normal_()
+        monkeypatch.setattr(channels_last, "FEWEST_CHANNELS", 2**31)
+        expected = call()
+        monkeypatch.setattr(channels_last, "FEWEST_CHANNELS", 8)
+        assert torch.equal(call(), expected)
 
 
 @pytest.mark.gpu
