@@ -30,12 +30,12 @@ class Source(NamedTuple):
 
 
 def for_sampling(
-    x: torch.Tensor, taps: int, channels: int, tiles: int, samplers: int, lag: float, *, by_image: bool
+    x: torch.Tensor, taps: int, channels: int, tiles: int, samplers: int, stride: int, *, by_image: bool
 ) -> Source:
     """`x`, [N, C, H, W], laid out as suits `taps` scattered reads of every channel.
 
     A slice has so many `channels`, and a program copies so many `tiles` of it. `samplers` programs read each slice, or
-    with `by_image` each image of a slice. They start later by the share `lag` of their number.
+    with `by_image` each image of a slice. `stride` is that of `stages.schedule`.
     """
     images, _, height, width = x.shape
     slices, strides = cdiv(x.shape[1], channels), x.stride()
@@ -44,7 +44,7 @@ def for_sampling(
         return Source(x, (channels * strides[1], *strides), span(x), stages.grid(samplers, groups), None)
     copy = x.new_empty((slices, images, height, width, channels))
     copiers = cdiv(height * width, tiles * PIXELS.value) * (1 if by_image else images)
-    grid, plan = stages.schedule(groups, copiers, samplers, int(lag * samplers), x.device)
+    grid, plan = stages.schedule(groups, copiers, samplers, 1, stride, x.device)
     per_slice, per_image, per_row, per_column, _ = copy.stride()
     return Source(copy, (per_slice, per_image, 1, per_row, per_column), copy.numel(), grid, plan)
 

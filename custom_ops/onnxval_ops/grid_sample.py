@@ -15,7 +15,7 @@ from onnxval_ops.launch import EXACT, cdiv, check_choice, check_tensor, index_ty
 TILE = (64, 32)  # points × channels
 WARPS = 8
 # For `for_sampling`. These and the tile were among the quickest on an H100.
-COPIED_TILES, LAG = 4, 0.65
+COPIED_TILES, COPIER_STRIDE = 4, 3
 
 _FLOATS = (torch.float32, torch.float16)
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # opset 20 dropped the "bi"
@@ -153,7 +153,7 @@ def grid_sample(
     points = grid.shape[1] * grid.shape[2]
     point_block, channel_block = tile(points, channels, TILE)
     taps, samplers = images * points * _TAPS[mode] ** 2, cdiv(points, point_block)
-    source = for_sampling(x, taps, channel_block, COPIED_TILES, samplers, LAG, by_image=True)
+    source = for_sampling(x, taps, channel_block, COPIED_TILES, samplers, COPIER_STRIDE, by_image=True)
     with launching(x):
         _grid_sample[source.grid](
             x,

@@ -21,7 +21,7 @@ LONGEST_WHOLE = 1 << 17 if INTERPRETED else 1 << 14
 PART = LONGEST_WHOLE if INTERPRETED else BLOCK * UNROLL
 MAX_PARTS = 256
 REGISTERS = 72  # so that seven programs of a split plane fit on a multiprocessor
-LAG = 5 << 19  # elements from a part's sums to its result
+LAG = 5 << 19  # elements, at least, from a part's sums to its result
 
 
 @triton.jit
@@ -138,7 +138,7 @@ def instance_norm(
     groups, parts = cdiv(planes, plane_block), cdiv(length, part)
     grid, plan, partials = (groups, 1, 1), None, None
     if parts > 1:
-        grid, plan = stages.schedule(groups, parts, parts, LAG // part, x.device)
+        grid, plan = stages.schedule(groups, parts, parts, cdiv(LAG, plane_block * length), 2, x.device)
         partials = x.new_empty((planes, 2, parts), dtype=torch.float64)
     with launching(x):
         _normalize[grid](

@@ -14,6 +14,7 @@ import torch
 
 from onnxval_ops import resize_kernels
 from onnxval_ops.launch import EXACT, INTERPRETED, cdiv, check_choice, check_tensor, index_type, launching, output, tile
+from onnxval_ops.prefetch import pays_to_prefetch
 from onnxval_ops.resize_geometry import ASPECT_POLICIES, COORDINATE_MODES, Axis, resolve_axes
 from onnxval_ops.resize_taps import (
     NEAREST_MODES,
@@ -216,6 +217,9 @@ def _pass(
     outputs = math.prod(output_plane)
     on_gpu, warps = VECTOR_TILE if inner % 16 == 0 else TILES[kernel]
     blocks = tile(planes, outputs, on_gpu)
+    if kernel == "nearest":
+        reads_all = input_plane <= outputs and planes * input_plane < 2**31
+        options = {"PREFETCH": reads_all and pays_to_prefetch(cdiv(outputs, blocks[1]))}
     launch = getattr(resize_kernels, kernel)[(cdiv(planes, blocks[0]) * cdiv(outputs, blocks[1]),)]
     # A table has up to 8 rows.
     arguments = (
@@ -255,9 +259,10 @@ def _pass_in_strips(geometry: Sequence[Axis], method: _Method, device: torch.dev
     launch = resize_kernels.strips[(strips * cdiv(planes * width.resized, lanes),)]
     arguments = (planes, input_plane, height.resized, width.resized, strips), _on_device(tables, device)
     constants = windows, window_rows, lanes, index_type(extent), taps, is_cubic and method.exclude_outside
+    prefetches = pays_to_prefetch(strips * cdiv(width.resized, lanes))
     return _Pass(
         (*(axis.length for axis in before), height.resized, width.resized),
-        lambda x, y: launch(x, y, *arguments, *constants, num_warps=warps, **EXACT),
+        lambda x, y: launch(x, y, *arguments, *constants, prefetches, num_warps=warps, **EXACT),
     )
 
 

@@ -8,13 +8,10 @@ import triton
 import triton.language as tl
 
 from onnxval_ops import resize_taps
-from onnxval_ops.launch import INTERPRETED
-from onnxval_ops.prefetch import prefetch
+from onnxval_ops.prefetch import prefetch_ahead
 
 LINEAR_ONE = tl.constexpr(1 << 2 * resize_taps.LINEAR_BITS)
 ANTIALIAS_BITS = tl.constexpr(resize_taps.ANTIALIAS_BITS)
-# A strip prefetches for the program that starts this much later.
-AHEAD = tl.constexpr(0 if INTERPRETED else 200)
 
 
 @triton.jit
@@ -46,10 +43,18 @@ def _store(target: tl.tensor, result: tl.tensor, wanted: tl.tensor) -> None:
 
 @triton.jit
 def nearest(
-    x: tl.tensor, y: tl.tensor, shape: tl.tuple, tables: tl.tuple, TILE: tl.constexpr, INDEX: tl.constexpr
+    x: tl.tensor,
+    y: tl.tensor,
+    shape: tl.tuple,
+    tables: tl.tuple,
+    TILE: tl.constexpr,
+    INDEX: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     source, target, wanted, row, column = _locate(x, y, shape, TILE, INDEX)
     column_indices, _, row_starts, _ = tables
+    if PREFETCH:
+        prefetch_ahead(x, tl.cast(shape[0], INDEX) * shape[1])
     pixel = tl.load(row_starts + row) + tl.load(column_indices + column)
     tl.store(target, tl.load(source + pixel * shape[4]), mask=wanted)
 
@@ -153,6 +158,7 @@ def strips(
     INDEX: tl.constexpr,
     TAPS: tl.constexpr,
     DIVIDE: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     """`linear` with 2 TAPS, or both passes of `cubic` with 4, where neighbouring output rows share their input rows.
 
@@ -166,11 +172,8 @@ def strips(
     lane, window = program // strips_in_plane * LANES + tl.arange(0, LANES), program % strips_in_plane * WINDOWS
     plane, column = lane // columns, lane % columns
     source = x + tl.minimum(plane, planes - 1) * input_plane
-    if AHEAD > 0:
-        elements = tl.cast(planes, INDEX) * input_plane
-        share = tl.cdiv(elements, tl.num_programs(0))
-        later = tl.minimum(program + AHEAD, tl.num_programs(0)).to(tl.int64) * share
-        prefetch(x, later, tl.minimum(later + share, elements), 8 * LANES)
+    if PREFETCH:
+        prefetch_ahead(x, tl.cast(planes, INDEX) * input_plane)
     sources: tl.tuple = ()
     across: tl.tuple = ()
     for i in tl.static_range(TAPS):
@@ -197,14 +200,14 @@ def strips(
     row_weights += window * ROWS * TAPS
     for j in tl.static_range(WINDOWS):
         for k in tl.static_range(ROWS):
-            weights = row_weights + (j * ROWS + k) * TAPS
+            weights, result = row_weights + (j * ROWS + k) * TAPS, 0.0
             if TAPS == 2:
                 down = _pair(weights)
                 for i in tl.static_range(4):
                     term = (across[i % 2] * down[i // 2]) * kept[2 * j + i]
                     result = term if i == 0 else result + term
             else:
-                down, result = _pair(weights) + _pair(weights + 2), 0.0
+                down = _pair(weights) + _pair(weights + 2)
                 for i in tl.static_range(4):
                     term = down[i] * kept[j + i]
                     result += tl.div_rn(term, tl.load(row_totals + (window + j) * ROWS + k)) if DIVIDE else term

@@ -5,6 +5,8 @@ A cell is one bin of one ROI. Along each axis, sample i of g in bin p lies at (s
 reference do. float16 is computed in float32 and rounded once.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -28,7 +30,7 @@ TILE = (64, 32)  # cells × channels
 WARPS = 8
 REGISTERS = 64  # so that four programs fit on a multiprocessor
 # For `for_sampling`. These and the tile were the quickest on an H100.
-COPIED_TILES, LAG = 3, 0.6
+COPIED_TILES, COPIER_STRIDE = 3, 2
 
 # An adaptive grid grows with its ROI, so one wild coordinate could occupy the GPU for hours.
 MAX_GRID = tl.constexpr(4096)
@@ -88,10 +90,9 @@ def _pool(
     pooled: tl.tensor, source: tl.tuple, rows: tl.tuple, columns: tl.tuple, first: tl.tensor, MAX: tl.constexpr
 ) -> tl.tensor:
     """Takes one sample into `pooled`. Off the map, ORT still reads pixel (0, 0), with weight 0."""
-    maps, readable = source
+    maps, unit, readable = source
     for tap in tl.static_range(4):
-        offset = rows[tap // 2] + columns[tap % 2]
-        value = tl.load(maps + tl.where(offset < 0, 0, offset), readable)
+        value = tl.load(maps + tl.maximum(rows[tap // 2] + columns[tap % 2], 0) * unit, readable)
         term = (rows[2 + tap // 2] * columns[2 + tap % 2]) * value.to(tl.float32)
         if tap == 0:
             sample = term
@@ -148,7 +149,8 @@ def _roi_align(
     wanted = (cell < cells) & (channel < channels)
     # The copy has whole slices, so it needs no mask.
     readable = wanted if plan is None else tl.full(wanted.shape, True, tl.int1)
-    source, down, across = (maps, readable), (height, tl.cast(strides[3], INDEX)), (width, tl.cast(strides[4], INDEX))
+    source = maps, strides[5], readable
+    down, across = (height, tl.cast(strides[3], INDEX)), (width, tl.cast(strides[4], INDEX))
     pooled = tl.zeros((CELLS, CHANNELS), tl.float32)
     if RATIO == 1 or RATIO == 2:  # unrolled, so that all of a cell's loads are in flight together
         for i in tl.static_range(RATIO):
@@ -211,7 +213,10 @@ def roi_align(
     cells = y.numel() // channels
     cell_block, channel_block = tile(cells, channels, TILE)
     taps, samplers = 4 * cells * (sampling_ratio or 2) ** 2, cdiv(cells, cell_block)
-    source = for_sampling(x, taps, channel_block, COPIED_TILES, samplers, LAG, by_image=False)
+    source = for_sampling(x, taps, channel_block, COPIED_TILES, samplers, COPIER_STRIDE, by_image=False)
+    # Rows and columns go in units of their common factor, from which Triton can tell that the reads are aligned.
+    *outer, per_row, per_column = source.strides
+    unit = math.gcd(per_row, per_column) or 1
     with launching(x):
         _roi_align[source.grid](
             x,
@@ -220,7 +225,7 @@ def roi_align(
             batch_indices.contiguous(),
             y,
             tuple(x.shape),
-            source.strides,
+            (*outer, per_row // unit, per_column // unit, unit),
             source.plan,
             cells,
             float(spatial_scale),

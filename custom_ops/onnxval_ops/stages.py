@@ -1,15 +1,15 @@
 """Two stages of work in one launch, so that the second reads from L2 what the first has only just touched.
 
-The work falls into groups, each with its producers and its consumers. A row of the grid is one turn: a group's
-producers, then as many consumers as a group has. A program waits only for earlier ones. A GPU starts programs in order,
-as CUB's scans also assume, so no wait can block what it waits for. The atomics only count: they are in no result.
+The work falls into groups, each with its producers and its consumers. A row of the grid is one turn: one group's
+producers, and an earlier group's consumers. A GPU starts programs in order, as CUB's scans also assume, so no wait can
+block what it waits for. The atomics here only count: they have no part in a result.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from onnxval_ops.launch import cdiv
+from onnxval_ops.launch import INTERPRETED, cdiv
 
 Grid = tuple[int, int, int]
 
@@ -26,11 +26,17 @@ def grid(programs: int, turns: int) -> Grid:
     return programs, cdiv(turns, layers), layers
 
 
-def schedule(groups: int, producers: int, consumers: int, lag: int, device: torch.device) -> tuple[Grid, tuple]:
-    """The grid, and the programs' argument. `lag` consumers are held back, so that few have to wait."""
-    lag = min(lag, groups * consumers)
-    plan = _zeros(groups * SPACING.value, device), groups, producers, consumers, *divmod(lag, consumers)
-    return grid(producers + consumers, groups + cdiv(lag, consumers)), plan
+def schedule(
+    groups: int, producers: int, consumers: int, lag: int, stride: int, device: torch.device
+) -> tuple[Grid, tuple]:
+    """The grid, and the programs' argument. A group's consumers start `lag` turns late, so that few have to wait.
+
+    Every `stride`th program of a turn produces, until there are enough. Together, they would all wait for memory.
+    """
+    # The interpreter goes through the grid column by column, so its producers must all come first.
+    lag, stride = min(max(lag, 1), groups), 1 if INTERPRETED else min(stride, (producers + consumers) // producers)
+    plan = _zeros(groups * SPACING.value, device), groups, producers, lag, tl.constexpr(stride)
+    return grid(producers + consumers, groups + lag), plan
 
 
 def _zeros(count: int, device: torch.device) -> torch.Tensor:
@@ -53,13 +59,14 @@ def turn() -> tl.tensor:
 @triton.jit
 def assignment(plan: tl.tuple) -> tl.tuple:
     """Whether this program produces, whether it consumes, its group, and its number among those that do the same."""
-    _, groups, producers, consumers, late_turns, late_consumers = plan
+    _, groups, producers, lag, stride = plan
     place = tl.program_id(0)
-    consumer = place - producers - late_consumers
-    group = tl.where(place < producers, turn(), turn() - late_turns - (consumer < 0).to(tl.int32))
-    number = tl.where(place < producers, place, tl.where(consumer < 0, consumer + consumers, consumer))
+    earlier_producers = tl.minimum(tl.cdiv(place, stride), producers)
+    produces = (place % stride == 0) & (earlier_producers < producers)
+    group = tl.where(produces, turn(), turn() - lag)
     exists = (group >= 0) & (group < groups)
-    return exists & (place < producers), exists & (place >= producers), group, number
+    number = tl.where(produces, earlier_producers, place - earlier_producers)
+    return exists & produces, exists & ~produces, group, number
 
 
 @triton.jit
