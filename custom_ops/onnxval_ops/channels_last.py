@@ -15,6 +15,8 @@ from onnxval_ops.launch import INTERPRETED, cdiv, span
 
 # The copy pays once channels fill a 32-byte sector, and only on a GPU.
 FEWEST_CHANNELS = 2**31 if INTERPRETED else 8
+# A smaller image lies in a cache line or so for each channel.
+_FEWEST_PIXELS = 16
 # A program copies tiles of so many pixels.
 PIXELS = tl.constexpr(64)
 
@@ -40,7 +42,8 @@ def for_sampling(
     images, _, height, width = x.shape
     slices, strides = cdiv(x.shape[1], channels), x.stride()
     groups = slices * images if by_image else slices
-    if x.shape[1] < FEWEST_CHANNELS or taps < images * height * width or not x.is_contiguous():
+    pays = x.shape[1] >= FEWEST_CHANNELS and height * width >= _FEWEST_PIXELS and taps >= images * height * width
+    if not pays or not x.is_contiguous():
         return Source(x, (channels * strides[1], *strides), span(x), stages.grid(samplers, groups), None)
     copy = x.new_empty((slices, images, height, width, channels))
     copiers = cdiv(height * width, tiles * PIXELS.value) * (1 if by_image else images)

@@ -117,6 +117,7 @@ def cached_on_device(size: int) -> Callable[[Callable[..., Tables]], Callable[..
     def decorate(function: Callable[..., Tables]) -> Callable[..., Tables]:
         recent, captured = functools.lru_cache(size)(function), dict[int, Tables]()
 
+        @functools.wraps(function)
         def cached(*arguments: Hashable) -> Tables:
             tables = recent(*arguments)
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():

@@ -13,7 +13,18 @@ import numpy as np
 import torch
 
 from onnxval_ops import resize_kernels
-from onnxval_ops.launch import EXACT, INTERPRETED, cdiv, check_choice, check_tensor, index_type, launching, output, tile
+from onnxval_ops.launch import (
+    EXACT,
+    INTERPRETED,
+    cached_on_device,
+    cdiv,
+    check_choice,
+    check_tensor,
+    index_type,
+    launching,
+    output,
+    tile,
+)
 from onnxval_ops.prefetch import pays_to_prefetch
 from onnxval_ops.resize_geometry import ASPECT_POLICIES, COORDINATE_MODES, Axis, resolve_axes
 from onnxval_ops.resize_taps import (
@@ -131,7 +142,7 @@ def _numbers(values: Numbers) -> tuple:
     return tuple(values if isinstance(values, Sequence) else values.flatten().tolist())
 
 
-@functools.lru_cache(maxsize=256)
+@cached_on_device(256)
 def _plan(
     geometry: tuple[Axis, ...], method: _Method, device: torch.device
 ) -> tuple[list[_Pass], dict[int, torch.Tensor]]:
@@ -243,7 +254,8 @@ def _pass_in_strips(geometry: Sequence[Axis], method: _Method, device: torch.dev
     planes, input_plane = math.prod(axis.length for axis in before), height.length * width.length
     sequence, starts = sliding_windows(rows.indices, window_rows)
     strips = cdiv(int(starts[-1]) + 1, windows)
-    extent = max(planes * input_plane, (planes + 8) * height.resized * width.resized)
+    weight_count = strips * windows * window_rows * taps
+    extent = max(planes * input_plane, (planes + 8) * height.resized * width.resized, weight_count)
     index = np.int32 if index_type(extent).primitive_bitwidth == 32 else np.int64
     is_cubic = method.kernel == "cubic"
     first_rows = np.searchsorted(starts, np.arange(strips * windows + 1))

@@ -41,7 +41,8 @@ def schedule(
 
 def _zeros(count: int, device: torch.device) -> torch.Tensor:
     """Clearing counters takes a launch of its own, so one serves many calls. A CUDA graph must clear its own."""
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+    # Capture can be asked about only on the current device.
+    if device.type != "cuda" or device.index != torch.cuda.current_device() or torch.cuda.is_current_stream_capturing():
         return torch.zeros(count, dtype=torch.int32, device=device)
     stream = torch.cuda.current_stream(device)
     zeros = _unused_zeros.pop(stream, None)
@@ -72,7 +73,7 @@ def assignment(plan: tl.tuple) -> tl.tuple:
 @triton.jit
 def announce(plan: tl.tuple, group: tl.tensor) -> None:
     tl.debug_barrier()  # one thread speaks for the stores of all
-    tl.atomic_add(plan[0] + group * SPACING, 1, sem="release")
+    tl.atomic_add(plan[0] + group.to(tl.int64) * SPACING, 1, sem="release")
 
 
 @triton.jit
@@ -81,4 +82,4 @@ def await_producers(plan: tl.tuple, group: tl.tensor) -> None:
     if plan is not None:
         finished = 0
         while finished < plan[2]:
-            finished = tl.atomic_add(plan[0] + group * SPACING, 0, sem="acquire")
+            finished = tl.atomic_add(plan[0] + group.to(tl.int64) * SPACING, 0, sem="acquire")

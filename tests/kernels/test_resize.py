@@ -35,22 +35,20 @@ def test_every_bit_equals_ort(device, mode, coordinates):
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
-def test_strips(device, mode, monkeypatch, request):
+def test_strips(device, mode, monkeypatch):
     """Over several strips, and backwards. Only a GPU takes this kernel by itself."""
     monkeypatch.setitem(STRIPS, mode, ((6, 64), 1))
-    _plan.cache_clear()
-    request.addfinalizer(_plan.cache_clear)
+    monkeypatch.setattr("onnxval_ops.resize._plan", _plan.__wrapped__)
     x = with_specials(normal(1, 2, 5, 9))
     agree(x, device, sizes=[1, 2, 11, 13], mode=mode, exclude_outside=int(mode == "cubic"))
     agree(x, device, [0, 0, 1.2, 0, 1, 1, 0.1, 0.8], sizes=[1, 2, 6, 4], mode=mode, coordinate_transformation_mode=CROP)
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
-def test_strips_in_which_many_rows_share_a_window(device, mode, monkeypatch, request):
+def test_strips_in_which_many_rows_share_a_window(device, mode, monkeypatch):
     """A narrow crop enlarges more than the sizes say, so its windows are split."""
     monkeypatch.setitem(STRIPS, mode, ((6, 64), 1))
-    _plan.cache_clear()
-    request.addfinalizer(_plan.cache_clear)
+    monkeypatch.setattr("onnxval_ops.resize._plan", _plan.__wrapped__)
     x = with_specials(normal(1, 1, 4, 9))
     agree(x, device, [0, 0, 0.4, 0, 1, 1, 0.5, 1], sizes=[1, 1, 7, 16], mode=mode, coordinate_transformation_mode=CROP)
     agree(x[:, :, :2], device, sizes=[1, 1, 15, 16], mode=mode)
@@ -247,3 +245,15 @@ def test_more_than_2_to_the_31_elements(mode, shape):
     arguments = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
     doubled = resize(x, scales=[1, 1, 2, 2], **arguments)
     assert torch.equal(resize(doubled, scales=[1, 1, 0.5, 0.5], **arguments), x)
+
+
+@pytest.mark.gpu
+def test_a_captured_call_keeps_its_tables_when_the_cache_moves_on():
+    x, graph = torch.randn(1, 2, 9, 8, device="cuda"), torch.cuda.CUDAGraph()
+    expected = resize(x, sizes=[1, 2, 18, 16], mode="linear")
+    with torch.cuda.graph(graph):
+        replayed = resize(x, sizes=[1, 2, 18, 16], mode="linear")
+    for width in range(17, 300):
+        resize(x, sizes=[1, 2, 18, width], mode="linear")
+    graph.replay()
+    assert torch.equal(replayed, expected)
