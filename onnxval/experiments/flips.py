@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxval.audit.graph_index import index_of
-from onnxval.comparison.gate import Changes, Results
+from onnxval.comparison.gate import GATE, Changes, Results
 from onnxval.detections import locate
 from onnxval.errors import ProviderError
 from onnxval.experiments.forcing import Forcing
@@ -19,7 +19,7 @@ from onnxval.experiments.single_flip import OutOfRuns, SingleFlipSearch
 from onnxval.experiments.trial import Trial
 from onnxval.load.model import Value
 from onnxval.ops.flips import choice_of, rounding_choice
-from onnxval.pairing.trace import Trace
+from onnxval.pairing.trace import Extent, Trace
 from onnxval.report import Change, Flip
 
 # Without an experiment, a rounding or boundary flip is the cause only if the gap grows this much across it.
@@ -29,8 +29,8 @@ _MOST_RUNS_IN_FULL, _MOST_RUNS = 64, 12
 # Large results, such as masks, make each run slow. All of a sample's searches together compare no more than this.
 _MOST_RESULT_BYTES = 3 << 29
 Persists = Callable[[Changes], bool]
-# Traces a trial in the way that gave the first trace, in full or only at these nodes.
-Retrace = Callable[[Trial, Collection[str] | None], Trace]
+# Traces a trial in the way that gave the first trace.
+Retrace = Callable[[Trial, Extent], Trace]
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,10 @@ class FlipSearch:
         self._rows = [name for name in decisions.rows if name in flipped | later] if self._experiment else []
         self._forcing = Forcing(trial, self._decided, [*self._rows, *self._steps])
         needs_aligning = bool(later) if in_full else not later.isdisjoint(decisions.rows)
-        aligned = self._forced_trace(self._rows) if self._rows and needs_aligning else None
-        if aligned is None and trace.awaits_realigning:
-            trace = retrace(trial, None)
+        aligned = self._forced_trace(self._rows, Extent(due=trace.postponed)) if self._rows and needs_aligning else None
+        if aligned is None and trace.postponed:
+            trace = retrace(trial, Extent())
+        self._realigned = set(self._rows) if aligned else set()
         self.trace = _realigned(trace, aligned, {name for name in self._index.nodes if self._top(name) in later})
 
     def _top(self, name: str) -> str:
@@ -74,7 +75,7 @@ class FlipSearch:
         nodes = self._index.nodes
         return nodes[self._top(name)].position if name in nodes else len(nodes)
 
-    def _forced_trace(self, nodes: list[str], only: list[str] | None = None) -> Trace | None:
+    def _forced_trace(self, nodes: list[str], extent: Extent) -> Trace | None:
         self._trial.announce("realigning rows after a flip")
         try:
             runs = self._trial.reference, self._forcing.run(nodes)
@@ -82,7 +83,7 @@ class FlipSearch:
             self.notes.append(f"the reference's decisions could not be forced on the candidate: {error}")
             self._experiment, self._rows = False, []
             return None
-        trace = self._retrace(dataclasses.replace(self._trial, runs=runs), only)
+        trace = self._retrace(dataclasses.replace(self._trial, runs=runs), extent)
         return None if trace.failure else trace
 
     def deciders(self, results: Results) -> list[Decider | None]:
@@ -112,7 +113,9 @@ class FlipSearch:
             chosen = self._among_selections([flip for flip in flips if flip.node in choosing], persists, change)
             if chosen is not None and chosen.flip.close:
                 return chosen
-            return self._among_steps([flip for flip in flips if flip.node not in choosing], persists, change) or chosen
+            step = self._among_steps([flip for flip in flips if flip.node not in choosing], persists, change)
+            is_doubtful = step is not None and not step.confirmed and self._drifts_beside(flips, upstream)
+            return chosen if step is None or is_doubtful else step
         except ProviderError as error:
             if not self._experiment:
                 raise
@@ -163,7 +166,7 @@ class FlipSearch:
 
     @functools.cached_property
     def _flips_with_steps_forced(self) -> list[Flip]:
-        trace = self._forced_trace(self._rows + self._steps, only=self._steps)
+        trace = self._forced_trace(self._rows + self._steps, Extent(only=self._steps))
         flips = [flip for flip in trace.decisions.flips if flip.node in self._steps] if trace else []
         others = [flip for flip in self.trace.decisions.flips if flip.node not in self._steps]
         self.trace.decisions.flips = sorted(others + flips, key=lambda flip: self._position(flip.node))
@@ -230,10 +233,16 @@ class FlipSearch:
         flips.append(flip)
         return flip
 
+    def _drifts_beside(self, flips: list[Flip], upstream: set[str]) -> bool:
+        """Whether a large gap reaches the result by a way on which no step has flipped."""
+        flipped, gaps = {flip.node for flip in flips} - self._realigned, self.trace.gaps
+        beside = upstream - self._realigned - self._index.ancestors(flipped) - self._index.descendants(flipped)
+        return any(gaps[name].size > GATE for name in beside & gaps.keys())
+
     def _jumps(self, name: str) -> bool:
-        """Whether the node's output is much further apart than anything before it."""
-        gaps = self.trace.gaps
-        earlier = (gaps[other].size for other in self._index.ancestors([name]) - {name} if other in gaps)
+        """Whether the node's output is much further apart than anything before it. A forced choice reaches nothing."""
+        gaps, before = self.trace.gaps, self._index.ancestors([name]) - {name} - self._realigned
+        earlier = (gaps[other].size for other in before if other in gaps)
         return name in gaps and gaps[name].size > _JUMP * max(earlier, default=0.0)
 
 
@@ -253,8 +262,11 @@ def _realigned(trace: Trace, aligned: Trace | None, later: set[str]) -> Trace:
         + [s for s in forced.selections if s.name in later],
         small_steps={name: each for name, each in own.small_steps.items() if name not in later},
     )
-    gaps = trace.gaps | {name: gap for name, gap in aligned.gaps.items() if name in later}
-    return dataclasses.replace(trace, decisions=decisions, gaps=gaps)
+    # Where the forced run does not show a tensor, no gap is better than one between rows that are out of step.
+    gaps = {name: gap for name, gap in trace.gaps.items() if name not in later or not gap.differing}
+    gaps |= {name: gap for name, gap in aligned.gaps.items() if name in later}
+    overflows = {name: role for name, role in trace.overflows.items() if name in gaps}
+    return dataclasses.replace(trace, decisions=decisions, gaps=gaps, overflows=overflows)
 
 
 def _all_close(flips: list[Flip], node: str) -> bool:

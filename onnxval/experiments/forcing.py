@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxval.audit.graph_index import index_of
 from onnxval.comparison.gate import Changes
+from onnxval.errors import ProviderError
 from onnxval.experiments.trial import Trial
 from onnxval.load.model import Model, Value, load_model
 from onnxval.ops import Trait, flips, op_of
@@ -32,6 +33,7 @@ class Forcing:
     def __init__(self, trial: Trial, decided: Mapping[str, Mapping[str, Value]], searched: Sequence[str]):
         self._trial, self._decided, nodes = trial, decided, index_of(trial.candidate.model).nodes
         self._switched = [name for name in searched[1:] if not op_of(nodes[name].node).has(_FUSED)]
+        self._has_run = False
         self._results: dict[frozenset[str], Changes] = {}
         self._own: dict[frozenset[str], Mapping[str, Value]] = {}
 
@@ -40,8 +42,20 @@ class Forcing:
 
         `instead` gives other values for some of their tensors.
         """
+        try:
+            run = self._run(nodes, instead or {})
+        except ProviderError:
+            if self._has_run or not self._switched:
+                raise
+            # A switch hides its tensor's shape, which some runtimes need to know.
+            self._switched = []
+            run = self._run(nodes, instead or {})
+        self._has_run = True
+        return run
+
+    def _run(self, nodes: Collection[str], instead: Mapping[str, Value]) -> Run:
         values = {name: value for node in (*nodes, *self._switched) for name, value in self._decided[node].items()}
-        values |= instead or {}
+        values |= instead
         switches = {name: np.array(node in nodes) for node in self._switched for name in self._decided[node]}
         inputs = {_input_name(name): value for name, value in values.items()}
         inputs |= {_switch_name(name): is_on for name, is_on in switches.items()}
@@ -125,7 +139,8 @@ def _redirect(graph: ir.Graph, node: ir.Node, value: ir.Value, replacement: ir.N
     result = replacement.outputs[0]
     replacement.name = result.name = f"{value.name}/followed"
     result.type, result.shape = value.type, value.shape
-    graph.insert_after(node, replacement)
+    helpers = [maker for each in replacement.inputs if each and (maker := each.producer()) and maker.graph is None]
+    graph.insert_after(node, [*helpers, replacement])
     ir.convenience.replace_all_uses_with(value, result, replace_graph_outputs=True)
     # As an output, the node's own choice is not optimized away.
     graph.outputs.append(value)

@@ -8,6 +8,8 @@ MAX_INPUT_BYTES = 4 * 2**30
 MAX_IMAGE_PIXELS = 170 * 10**6
 MAX_NESTING = 24
 MAX_INLINED_NODES = 10**6
+# In the copies that onnxval saves. Shape inference cannot read external data, and a Split may have thousands of sizes.
+SMALLEST_EXTERNAL = 1 << 16
 
 
 def check_size(label: object, size: int) -> None:

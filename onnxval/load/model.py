@@ -15,6 +15,7 @@ from onnx import ModelProto
 
 from onnxval.errors import InputError
 from onnxval.load.inline import inline_functions, unused_name
+from onnxval.load.limits import SMALLEST_EXTERNAL
 from onnxval.load.model_file import MAP_TYPE, check_proto, deserialise, locate_external_data, read_proto
 from onnxval.load.partial import model_header
 from onnxval.load.values import Value as Value
@@ -97,7 +98,7 @@ def save_model(model: ir.Model, path: Path, largest_embedded: int = _LARGEST_EMB
     external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
     if external or sum(tensor.nbytes for tensor in tensors) > largest_embedded:
         # Saving swaps the tensors for a while, and another thread may be reading the model.
-        ir.save(model.clone(), path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
+        ir.save(model.clone(), path, external_data=f"{path.name}.data", size_threshold_bytes=SMALLEST_EXTERNAL)
     else:
         ir.save(model, path)
     return path

@@ -100,6 +100,7 @@ def _seen_decision(node: ir.Node, reference: Observed, candidate: Observed) -> D
     if decision is None:
         return None
     shapes = [[None if value is None else value.shape for value in side.inputs] for side in sides]
-    needed = decision.outputs_needed
-    seen = all(sum(value is not None for value in side.outputs[:needed]) == needed for side in sides)
+    seen = all(
+        at < len(side.outputs) and side.outputs[at] is not None for side in sides for at in decision.outputs_needed
+    )
     return decision if seen and shapes[0] == shapes[1] and reference.inputs[0].size else None

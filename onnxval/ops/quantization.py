@@ -436,7 +436,7 @@ OPS = [
         types=rounding_steps,
         allowance=_dynamic_allowance,
         decision=Decision(
-            Rounding(nearest_half, lambda node, side: side.outputs[1].reshape(())).flips, outputs_needed=2
+            Rounding(nearest_half, lambda node, side: side.outputs[1].reshape(())).flips, outputs_needed=(0, 1)
         ),
         traits=Trait.QUANTIZED | Trait.QUANTIZES,
     ),

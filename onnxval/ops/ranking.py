@@ -267,7 +267,16 @@ def _choice(node: ir.Node, reference: Observed, candidate: Observed) -> Choice |
 
 def _values_at_indices(node: ir.Node, position: int, given: ir.Value) -> dict[int, ir.Node]:
     axis = node.attributes.get_int("axis", -1)
-    return {0: ir.node("GatherElements", [node.inputs[0], given], {"axis": axis})} if position == 1 else {}
+    if position != 1:
+        return {}
+    if (node.version or 11) >= 11:
+        return {0: ir.node("GatherElements", [node.inputs[0], given], {"axis": axis})}
+    # Without GatherElements there can be only one row, as in a detector for one image. Squeeze refuses any other.
+    rank = len(given.shape or ())
+    if others := [each for each in range(rank) if each != axis % rank]:
+        row = ir.Value(name=f"{given.name}/row")
+        given = ir.node("Squeeze", [given], {"axes": others}, outputs=[row], name=row.name).outputs[0]
+    return {0: ir.node("Gather", [node.inputs[0], given], {"axis": axis % rank})}
 
 
 def _refit_count(node: onnx.NodeProto, cut: Cut) -> None:
@@ -297,7 +306,7 @@ OPS = [
         choice=_chosen_top_k,
         undefined=nan_input,
         decision=replace(
-            _SELECTION, outputs_needed=2, locate=_locate, choice=_choice, derived_outputs=_values_at_indices
+            _SELECTION, outputs_needed=(1,), locate=_locate, choice=_choice, derived_outputs=_values_at_indices
         ),
         axes=Axes(data_inputs=1, refit=_refit_count),
     ),

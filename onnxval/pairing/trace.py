@@ -45,8 +45,20 @@ class Trace:
     changes: list[Finding] = field(default_factory=list)
     narrowed: set[str] = field(default_factory=set)
     failure: Failure | None = None
-    # Whether subgraphs were passed over because their rows were out of step.
-    awaits_realigning: bool = False
+    # The nodes whose subgraphs were passed over, because their rows were out of step.
+    postponed: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How much a trace covers, where another one does the rest."""
+
+    # Leaves the subgraphs behind a flipped choice of rows to the trace of a run whose rows are kept in step.
+    postpones: bool = False
+    # The nodes that an earlier trace has postponed. Their subgraphs are traced even if their outputs now agree.
+    due: Collection[str] = ()
+    # Looks just for the flips of these top-level nodes.
+    only: Collection[str] | None = None
 
 
 def trace_runs(
@@ -56,14 +68,10 @@ def trace_runs(
     *,
     follows: Callable[[str], bool],
     selections_only: bool = False,
-    only: Collection[str] | None = None,
-    will_realign: bool = False,
+    extent: Extent = Extent(),
 ) -> Trace:
-    """`follows` says at which nodes to look for flips. `selections_only` fetches just what the choices of rows need.
-
-    `only` limits the trace to the flips of these top-level nodes. With `will_realign`, the subgraphs behind a flipped
-    choice of rows are left to the trace of a run whose rows are kept in step.
-    """
+    """`follows` says at which nodes to look for flips. `selections_only` fetches just what the choices of rows need."""
+    only = extent.only
 
     def tensors() -> list[set[str] | None]:
         if only is None:
@@ -77,10 +85,12 @@ def trace_runs(
     def walk() -> Trace:
         trace = Trace(Decisions(budget))
 
-        def enters(name: str) -> bool:
-            is_left = will_realign and name in _out_of_step(trace.decisions, runs[CANDIDATE])
-            trace.awaits_realigning |= is_left
-            return only is None and not is_left
+        def enters(name: str, is_same: bool) -> bool:
+            if only is not None or (is_same and name not in extent.due):
+                return False
+            if extent.postpones and name in _out_of_step(trace.decisions, runs[CANDIDATE]):
+                trace.postponed.add(name)
+            return name not in trace.postponed
 
         try:
             _Tracer(trace, runs, pairing, budget, is_followed, enters, "").walk(*tensors())
@@ -137,8 +147,8 @@ class _Tracer:
     pairing: Pairing
     budget: int
     follows: Callable[[str], bool]
-    # Says whether to trace a node's subgraphs.
-    enters: Callable[[str], bool]
+    # Says whether to trace a node's subgraphs, given whether its outputs are the same on both sides.
+    enters: Callable[[str, bool], bool]
     prefix: str
 
     def walk(self, theirs: Collection[str] | None = None, ours: Collection[str] | None = None) -> None:
@@ -181,7 +191,7 @@ class _Tracer:
                 trace.overflows.setdefault(name, CANDIDATE if _non_finite(step) >= _non_finite(other) else REFERENCE)
         if step.node.op_type == other.node.op_type and not step.constant:
             can_rerun = all(run.runtime.can_rerun for run in self.runs)
-            if bodies.has_bodies(step.node) and not is_same and can_rerun and self.enters(name):
+            if bodies.has_bodies(step.node) and can_rerun and self.enters(name, is_same):
                 self._visit_bodies(name, step, other)
             if not self.prefix:
                 trace.decisions.keep_rows(step, other)

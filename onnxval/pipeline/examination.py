@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from onnxval.audit.findings import Audit, Finding, Right, Wrong
@@ -20,7 +19,7 @@ from onnxval.pairing.changed_nodes import REEXPORT
 from onnxval.pairing.decisions import Decisions
 from onnxval.pairing.rewrites import judge_rewrites, lost_outputs
 from onnxval.pairing.subgraph_changes import judge_subgraphs
-from onnxval.pairing.trace import Trace, trace_runs
+from onnxval.pairing.trace import Extent, Trace, trace_runs
 from onnxval.pipeline.cases import Case
 
 
@@ -77,7 +76,7 @@ def examine(case: Case, explain: bool, in_full: bool = True, traces: bool = True
         for name in each.region.nodes
     }
 
-    def trace_of(trial: Trial, only: Collection[str] | None = None, will_realign: bool = False) -> Trace:
+    def trace_of(trial: Trial, extent: Extent) -> Trace:
         if not traces or any(audit.failure for audit in audits):
             return Trace(Decisions(0))
         return trace_runs(
@@ -86,8 +85,7 @@ def examine(case: Case, explain: bool, in_full: bool = True, traces: bool = True
             trial.scope.budget,
             follows=lambda name: name not in skipped,
             selections_only=not in_full,
-            only=only,
-            will_realign=will_realign,
+            extent=extent,
         )
 
     def experiments() -> bool:
@@ -95,7 +93,7 @@ def examine(case: Case, explain: bool, in_full: bool = True, traces: bool = True
 
     trial.announce("comparing the sides")
     # What a twin has changed in a subgraph shows only in this first trace.
-    trace = trace_of(trial, will_realign=in_full and experiments() and not trial.pairing.twins)
+    trace = trace_of(trial, Extent(postpones=in_full and experiments() and not trial.pairing.twins))
     # Judging a twin's nodes is for the inspected samples. A lost output shows without that.
     if trial.pairing.twins and in_full and (case.audits is not None or not traces):
         case = _with_twin_changes(case, trace, results)

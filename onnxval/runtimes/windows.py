@@ -33,6 +33,8 @@ class Windows:
         self._last_read = {name: index for index, names in enumerate(self._reads) for name in names}
         self._weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self._declared = {info.name: info for info in [*model.graph.value_info, *model.graph.input]}
+        # The length of a list of sizes may follow from such an input's shape.
+        self._static_inputs = {info.name: info for info in model.graph.input if _is_static(info)}
         self._weight_bytes = sum(map(_stored_size, self._weights.values()))
         self._sessions: dict[tuple[range, tuple[object, ...]], RunWindow] = {}
 
@@ -82,7 +84,8 @@ class Windows:
 
     def _load(self, window: range, feeds: Arrays) -> RunWindow:
         inputs = [
-            input_for(name, _stand_in(value), self._declared.get(name), fixed_shape=_may_be_sizes(value))
+            self._static_inputs.get(name)
+            or input_for(name, _stand_in(value), self._declared.get(name), fixed_shape=_may_be_sizes(value))
             for name, value in feeds.items()
         ]
         nodes = [self._nodes[index] for index in window]
@@ -92,6 +95,11 @@ class Windows:
         sparse = self._model.graph.sparse_initializer
         model.graph.sparse_initializer.extend(tensor for tensor in sparse if tensor.values.name in read)
         return self._build(model)
+
+
+def _is_static(info: onnx.ValueInfoProto) -> bool:
+    dims = info.type.tensor_type.shape.dim
+    return len(dims) > 0 and all(dim.dim_value > 0 for dim in dims)
 
 
 def _may_be_sizes(value: Value) -> bool:

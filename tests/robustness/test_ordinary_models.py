@@ -265,3 +265,24 @@ def test_a_quantized_bias_between_channels_last_convolutions_is_not_blamed(shape
     model = parse(text, s=np.float32(0.05), z=np.int8(0), **levels)
     (found,) = onnxval.compare(model, "cpu:opt=none,cpu", explain=False).comparisons
     assert (found.faults, found.failure) == ([], None)
+
+
+def test_a_large_model_in_memory_may_have_a_long_list_of_sizes(monkeypatch):
+    """The copy that a worker gets, and ORT's optimized one, have external weights."""
+    monkeypatch.setattr("onnxval.workers.remote._LARGEST_EMBEDDED", 0)
+    parts = ", ".join(f"part{index}" for index in range(200))
+    text = f"(float[1,50] x) => (float[1,2] part7) {{ wide = MatMul(x, w)  {parts} = Split<axis=1>(wide, sizes) }}"
+    model = parse(text, w=normal(50, 400), sizes=np.int64([2] * 200))
+    found = onnxval.compare(model, "cpu:opt=none,cpu", {"x": normal(1, 50)}).comparisons[0]
+    assert (found.verdict, found.notes) == ("identical", [])
+
+
+def test_the_sizes_of_a_resize_may_come_from_a_float_input():
+    text = """(float[2] wanted, float[1,1,8,8] x) => (float[1,1,H,W] y) {
+        whole = Cast<to=7>(wanted)
+        sizes = Concat<axis=0>(ones, whole)
+        y = Resize<mode="linear">(x, , , sizes)
+    }"""
+    inputs = {"wanted": np.float32([4, 5]), "x": normal(1, 1, 8, 8)}
+    found = onnxval.compare(parse(text, ones=np.int64([1, 1])), "cpu:opt=none,cpu", inputs).comparisons[0]
+    assert (found.verdict, found.notes, found.not_inspected) == ("identical", [], [])

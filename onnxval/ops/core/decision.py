@@ -60,12 +60,12 @@ class Decision:
     applies: Callable[[ir.Node], bool] = lambda node: True
     # Whether its indices or mask choose what later tensors hold.
     selects_rows: bool = False
-    # How many of its outputs must have been seen.
-    outputs_needed: int = 1
+    # The positions of the outputs that must have been seen.
+    outputs_needed: tuple[int, ...] = (0,)
     # The flip that concerns one detection, which the reference (0) or the candidate (1) kept.
     locate: Callable[[Detection, int, ir.Node, Observed, Observed], Flip | None] | None = None
     choice: Callable[[ir.Node, Observed, Observed], Choice | None] | None = None
-    # With one output forced to a given value, the nodes that compute the others, by position.
+    # With one output forced to a given value, the nodes that compute the others, by position. Each may read a new node.
     derived_outputs: Callable[[ir.Node, int, ir.Value], dict[int, ir.Node]] | None = None
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from onnxval.errors import ProviderError
+from onnxval.load.limits import SMALLEST_EXTERNAL
 from onnxval.load.values import Value
 from onnxval.runtimes.ort import sessions
 from onnxval.runtimes.ort.deployed import DeployedGraph
@@ -134,7 +135,7 @@ class OrtSession(Session):
         config = {
             sessions.EXTERNAL_DATA_FOLDER: str(self._folder),
             "session.optimized_model_external_initializers_file_name": "deployed.data",
-            "session.optimized_model_external_initializers_min_size_in_bytes": "1024",
+            "session.optimized_model_external_initializers_min_size_in_bytes": str(SMALLEST_EXTERNAL),
             "session.disable_prepacking": "1",
         }
         options = sessions.session_options(self._runtime, config)
