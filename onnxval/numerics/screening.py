@@ -107,19 +107,26 @@ def fused_kernel() -> Callable[..., torch.Tensor] | None:
 
 
 def _rows_on_host(flat: list[np.ndarray], tiny: float, relative: float, floor: float) -> np.ndarray:
-    rows, least = [], np.array(floor, np.float32)
+    rows = []
+    # NumPy's maximum is several times slower against a scalar, and its arithmetic into fresh memory.
+    scratch = np.empty((5, min(len(flat[0]), _CHUNK)), np.float32)
+    scratch[0], scratch[1] = tiny, floor
     with np.errstate(all="ignore"):
         for start in range(0, len(flat[0]), _CHUNK):
             expected, actual, *spread = (each[start : start + _CHUNK] for each in flat)
-            error = np.abs(actual - expected)
+            least, floors, error, allowance, spare = scratch[:, : len(expected)]
+            np.abs(np.subtract(actual, expected, out=error), out=error)
             differing = np.count_nonzero(expected.view(np.int32) != actual.view(np.int32))
             squares = expected.dot(expected), actual.dot(actual), error.dot(error)
-            allowance = np.abs(expected) * np.float32(relative) + least if relative else least
-            allowance = allowance + spread[0] if spread else allowance
-            at = (error / allowance if allowance.ndim else error).argmax()
-            allowed = allowance[at] if allowance.ndim else allowance
-            powers = (expected.view(np.int32) & _EXPONENT_BITS).view(np.float32)
-            binades = np.divide(error, np.maximum(powers, np.float32(tiny), out=powers), out=powers).max()
-            worst = error[at] / allowed, start + at, expected[at], actual[at], allowed
-            rows.append((differing, *squares, allowance.max(), error.max(), binades, *worst))
+            allowed = floors
+            if relative:
+                allowed = np.multiply(np.abs(expected, out=allowance), np.float32(relative), out=allowance)
+                allowed += floors
+            if spread:
+                allowed = np.add(allowed, spread[0], out=allowance)
+            at = (error if allowed is floors else np.divide(error, allowed, out=spare)).argmax()
+            np.bitwise_and(expected.view(np.int32), _EXPONENT_BITS, out=spare.view(np.int32))
+            binades = np.divide(error, np.maximum(spare, least, out=spare), out=spare).max()
+            worst = error[at] / allowed[at], start + at, expected[at], actual[at], allowed[at]
+            rows.append((differing, *squares, allowed.max(), error.max(), binades, *worst))
     return np.array(rows, np.float64)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 
 from onnxval.load.values import Value
-from onnxval.numerics.convert import to_torch
+from onnxval.numerics.convert import to_numpy, to_torch
 from onnxval.numerics.difference import is_float, measure
 from onnxval.report import Difference
 
@@ -46,16 +47,12 @@ def _worst_slice(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, l
     if not is_ordinary:
         ignored = ~errors.isfinite() | ((errors == 0) & (expected.abs() >= _MASK))
         expected, errors = expected.masked_fill(ignored, 0), errors.masked_fill_(ignored, 0)
-    flat = expected.reshape(-1)
-    step = max(flat.numel() // _MOST_SAMPLED, 1) | 1
-    sample = flat[::step].abs()
-    typical = float(sample[sample > 0].median().nan_to_num())
-    of_large = float(errors.reshape(-1)[::step][sample >= typical].square().mean().sqrt())
+    typical, of_large = _sampled(expected, errors)
     unusual = _STANDS_OUT * of_large + _ROUNDING * typical
     error_totals = _totals(errors.square_())
     own_totals = _totals(torch.square(expected, out=errors))
     # Scores and probabilities lie below 1, so a tensor of larger numbers sets no higher a floor than that.
-    floor = max(min(math.sqrt(float(errors.mean())), 1.0) / 2, _LEAK * typical)
+    floor = max(min(math.sqrt(float(own_totals[0].sum()) / expected.numel()), 1.0) / 2, _LEAK * typical)
     worst, where = 0.0, None
     for axis in (axis for axis, length in enumerate(expected.shape) if length > 1):
         count = expected.numel() // expected.shape[axis]
@@ -70,6 +67,18 @@ def _worst_slice(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, l
         if (largest := float(shares.max())) > worst:
             worst, where = largest, [axis, int(shares.argmax())]
     return worst, where
+
+
+def _sampled(expected: torch.Tensor, errors: torch.Tensor) -> tuple[float, float]:
+    """The median magnitude without zeros, and the root mean square error of the values that are at least as large."""
+    step = max(expected.numel() // _MOST_SAMPLED, 1) | 1
+    sizes, gaps = (np.abs(to_numpy(each.reshape(-1)[::step])) for each in (expected, errors))
+    # The zeros come first.
+    middle = (2 * len(sizes) - np.count_nonzero(sizes) - 1) // 2
+    typical = float(np.partition(sizes, middle)[middle])
+    large = sizes >= typical
+    with np.errstate(over="ignore"):
+        return typical, math.sqrt(float(np.square(gaps * large).sum()) / np.count_nonzero(large))
 
 
 def _totals(values: torch.Tensor) -> list[torch.Tensor]:
