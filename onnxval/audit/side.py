@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from onnxval.audit.findings import Audit, Right, Scope, Unknown, Wrong
 from onnxval.audit.graph_index import index_of
+from onnxval.audit.steps import Follower
 from onnxval.audit.walk import audit_tapped_run
 from onnxval.numerics.convert import to_numpy
 from onnxval.numerics.difference import same_bits
@@ -21,11 +22,11 @@ _VARIATION_SLACK = 4
 NOT_REPRODUCED = "the results changed when the model was run again to see its inner tensors"
 
 
-def audit(run: Run, scope: Scope) -> Audit:
+def audit(run: Run, scope: Scope, follower: Follower | None = None) -> Audit:
     audits, tapped = [], []
 
     def attempt() -> None:
-        found, outputs = audit_tapped_run(run, scope)
+        found, outputs = audit_tapped_run(run, scope, follower=follower)
         audits.append(found)
         tapped.append({name: to_numpy(value) for name, value in outputs.items()})
 

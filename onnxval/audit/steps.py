@@ -6,6 +6,7 @@ A tensor that the runtime did not expose, because a fusion swallowed it, is deri
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -211,6 +212,29 @@ class Steps:
         if declared.is_graph_output():
             self.outputs[name] = value
         return _placed(value, self._device)
+
+
+# Takes each step of a tapped run after another walk has, which spares it a run of its own.
+Follower = Callable[[Iterable[Step]], None]
+
+
+def share(steps: Iterator[Step], follower: Follower | None) -> None:
+    """Go through all the steps. If they fail, so does this, whatever the follower makes of that."""
+    failures: list[ProviderError] = []
+
+    def watched() -> Iterator[Step]:
+        try:
+            yield from steps
+        except ProviderError as error:
+            failures.append(error)
+            raise
+
+    if follower is not None:
+        follower(shared := watched())
+        deque(shared, maxlen=0)
+    if failures:
+        raise failures[0]
+    deque(steps, maxlen=0)
 
 
 def retapping(walk: Callable[[], _Result], sides: int = 1) -> _Result:

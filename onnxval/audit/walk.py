@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,7 +14,7 @@ from onnxval.audit.float16 import SkippedRoundings
 from onnxval.audit.formats import with_formats_shown
 from onnxval.audit.graph_index import index_of
 from onnxval.audit.own_error import LARGEST_REGION, Judging, main_node, oracle_failure, region_of
-from onnxval.audit.steps import Step, Steps, retapping
+from onnxval.audit.steps import Follower, Step, Steps, retapping, share
 from onnxval.audit.user_kernels import UserKernels
 from onnxval.errors import ProviderError
 from onnxval.load.model import subgraphs
@@ -33,12 +33,14 @@ _BODY_SLACK = 16
 _HELD_PER_OUTPUT = 2
 
 
-def audit_tapped_run(run: Run, scope: Scope, prefix: str = "") -> tuple[Audit, Arrays]:
+def audit_tapped_run(
+    run: Run, scope: Scope, prefix: str = "", follower: Follower | None = None
+) -> tuple[Audit, Arrays]:
     """The audit, and the outputs of the tapped run. `prefix` leads the names of a subgraph's nodes."""
 
     def walk() -> tuple[Audit, Arrays]:
         walker = _Walk(run, scope, prefix)
-        return walker.audit(), walker.tapped
+        return walker.audit(follower), walker.tapped
 
     return retapping(walk)
 
@@ -58,10 +60,10 @@ class _Walk:
         self._skipped = SkippedRoundings()
         self.tapped: Arrays = {}
 
-    def audit(self) -> Audit:
+    def audit(self, follower: Follower | None) -> Audit:
         try:
             try:
-                self._visit_all()
+                share(self._visit_all(), follower)
             finally:
                 self._settle()
             self._blame_misconduct()
@@ -81,7 +83,7 @@ class _Walk:
             unfit=self._skipped.unfit,
         )
 
-    def _visit_all(self) -> None:
+    def _visit_all(self) -> Iterator[Step]:
         run, only = self._run, self._scope.only
         placement, default = run.session.placement(), run.runtime.executed_by.name
         self._ran_on = {f"{self._prefix}{n.name}": placement.get(n.name or "", default) for n in run.model.graph}
@@ -103,6 +105,7 @@ class _Walk:
                     self._skipped.visit(step.region(LARGEST_REGION), steps.tap, self._prefix)
             if not self._prefix:
                 run.provider.on_step(step.index + 1, len(run.model.graph))
+            yield step
             if only is not None and not remaining:
                 return
         for doubt in user.missed(self._ran_on, self._findings.values()):

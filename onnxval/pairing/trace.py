@@ -5,7 +5,7 @@ This compares one side with the other. Whether a side is right is for its audit 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -69,11 +69,15 @@ def trace_runs(
     follows: Callable[[str], bool],
     selections_only: bool = False,
     extent: Extent = Extent(),
+    steps: Iterable[Step] | None = None,
 ) -> Trace:
-    """`follows` says at which nodes to look for flips. `selections_only` fetches just what the choices of rows need."""
+    """`follows` says at which nodes to look for flips. `selections_only` fetches just what the choices of rows need.
+
+    `steps` are the candidate's, where another walk taps it. That walk must then make any fresh start.
+    """
     only = extent.only
 
-    def tensors() -> list[set[str] | None]:
+    def tensors() -> Iterable[set[str] | None]:
         if only is None:
             return [_tensors_of_selections(run) if selections_only else None for run in runs]
         sides = zip(runs, ([pairing.counterparts[name] for name in only], only), strict=True)
@@ -93,14 +97,14 @@ def trace_runs(
             return name not in trace.postponed
 
         try:
-            _Tracer(trace, runs, pairing, budget, is_followed, enters, "").walk(*tensors())
+            _Tracer(trace, runs, pairing, budget, is_followed, enters, "").walk(*tensors(), given=steps)
         except ProviderError as error:
             if error.kind == "retap":
                 raise
             trace.failure = Failure.of(error, runs[CANDIDATE].side.label)
         return trace
 
-    return retapping(walk, len(runs))
+    return retapping(walk, len(runs) if steps is None else 0)
 
 
 def lasting_gaps(trace: Trace, run: Run) -> dict[str, float]:
@@ -151,11 +155,17 @@ class _Tracer:
     enters: Callable[[str, bool], bool]
     prefix: str
 
-    def walk(self, theirs: Collection[str] | None = None, ours: Collection[str] | None = None) -> None:
+    def walk(
+        self,
+        theirs: Collection[str] | None = None,
+        ours: Collection[str] | None = None,
+        *,
+        given: Iterable[Step] | None = None,
+    ) -> None:
         reference, candidate = self.runs
         graphs = reference.model.graph, candidate.model.graph
         changes = TwinChanges(self.prefix, *graphs) if self.pairing.twins and ours is None else None
-        steps = Steps(reference, self.budget, wanted=theirs), Steps(candidate, self.budget, wanted=ours)
+        steps = Steps(reference, self.budget, wanted=theirs), given or Steps(candidate, self.budget, wanted=ours)
         for step, other in lockstep(*steps, self.pairing):
             candidate.provider.require_open()
             name = self.prefix + step.name

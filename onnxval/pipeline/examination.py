@@ -61,8 +61,13 @@ class Examination:
         return found + Summary.of_failure(index, self.trace.failure) if self.trace.failure else found
 
 
-def examine(case: Case, explain: bool, in_full: bool = True, traces: bool = True) -> Examination:
-    """Not `in_full`, only the choices of rows are looked at. Without `traces`, only the results are."""
+def examine(
+    case: Case, explain: bool, in_full: bool = True, traces: bool = True, trace: Trace | None = None
+) -> Examination:
+    """Not `in_full`, only the choices of rows are looked at. Without `traces`, only the results are.
+
+    `trace` is the first trace, if it has been made already.
+    """
     if case.results is None:
         return Examination(case, Trace(Decisions(0)), [], in_full)
     trial, audits = case.trial, audits_of(case)
@@ -93,7 +98,7 @@ def examine(case: Case, explain: bool, in_full: bool = True, traces: bool = True
 
     trial.announce("comparing the sides")
     # What a twin has changed in a subgraph shows only in this first trace.
-    trace = trace_of(trial, Extent(postpones=in_full and experiments() and not trial.pairing.twins))
+    trace = trace or trace_of(trial, Extent(postpones=in_full and experiments() and not trial.pairing.twins))
     # Judging a twin's nodes is for the inspected samples. A lost output shows without that.
     if trial.pairing.twins and in_full and (case.audits is not None or not traces):
         case = _with_twin_changes(case, trace, results)

@@ -6,6 +6,7 @@ import threading
 
 from onnxval.audit.findings import Audit, Scope
 from onnxval.audit.side import audit
+from onnxval.audit.steps import Follower
 from onnxval.environment import start_gpu_meanwhile
 from onnxval.errors import ProviderError
 from onnxval.numerics.device import judging_device
@@ -24,8 +25,8 @@ class SelfAuditing(Session):
         raise NotImplementedError
 
 
-def audit_run(run: Run, scope: Scope) -> Audit:
-    """A provider that fails on the way is in the audit."""
+def audit_run(run: Run, scope: Scope, follower: Follower | None = None) -> Audit:
+    """A provider that fails on the way is in the audit. The `follower` gets each run that is tapped in this process."""
     start_gpu_meanwhile()
     session = run.session
     is_worthwhile = run.runtime.uses_torch or judging_device() != "cpu"
@@ -36,7 +37,7 @@ def audit_run(run: Run, scope: Scope) -> Audit:
         with _ONE_AT_A_TIME:
             if isinstance(session, SelfAuditing):
                 return session.audit(run.inputs, run.outputs, scope)
-            return audit(run, scope)
+            return audit(run, scope, follower)
     except ProviderError as error:
         ran_on = {node.name or "": run.runtime.name for node in run.model.graph}
         return Audit(ran_on, unreached="reading the inner tensors failed", failure=Failure.of(error, run.side.label))

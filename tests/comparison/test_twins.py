@@ -10,8 +10,10 @@ import onnxval
 from converted import quantized as by_orts_quantizer
 from graphs import normal, parse
 from on_ort import int8_products_saturate
+from onnxval.errors import ProviderError
 from onnxval.numerics.device import judging_device
 from reported import pad_maxpool_fusion, require_difference
+from scripted import Scripted
 
 NETWORK = """(float[1,3,16,16] x) => (float[1,8,8,8] y) {
     [conv1] a = Conv<pads=[1,1,1,1]>(x, w1, b1)
@@ -184,6 +186,23 @@ def test_a_short_run_judges_only_the_twin_whose_weight_is_wrong_and_says_so(opti
     assert (found.verdict, found.faults, found.first_divergent.cause) == ("fault", ["conv2"], "model")
     assert found.coverage.judged == found.coverage.nodes
     assert any("of the reference model" in line for line in found.not_inspected) == spared
+
+
+@pytest.mark.skipif(judging_device() != "cpu", reason="with a GPU, both models are audited")
+@pytest.mark.parametrize(("failing", "kind"), [(None, None), (0, "error"), (1, "error"), (0, "retap"), (1, "retap")])
+def test_one_tap_serves_the_twins_audit_and_its_trace_unless_a_tap_fails(failing, kind):
+    tapped = []
+
+    def refuses(action, runtime, model):
+        if action == "tap":
+            tapped.append(model)
+            if len(tapped) - 1 == failing:
+                raise ProviderError("no tensors this time", kind)
+
+    twin, runtime = network(**one_wrong("w2")), Scripted(refuses=refuses)
+    (found,) = onnxval.compare(network(), [runtime], INPUTS, against=twin).comparisons
+    assert (found.verdict, found.faults, found.coverage.judged) == ("fault", ["conv2"], found.coverage.nodes)
+    assert (len(tapped) == 2) == (failing is None)
 
 
 def test_a_changed_weight_without_effect_spares_no_audit():
