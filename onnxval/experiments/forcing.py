@@ -16,7 +16,7 @@ from onnxval.load.model import Model, Value, load_model
 from onnxval.ops import Trait, flips, op_of
 from onnxval.runtimes import Edit, Run, Side
 
-_FUSED = Trait.QUANTIZED | Trait.SAMPLES
+_WITHOUT_SWITCH = Trait.QUANTIZED | Trait.SAMPLES
 # Each forced tensor's name, type and rank, and whether it has a switch.
 Signature = frozenset[tuple[str, ir.DataType, int, bool]]
 # The same model object lets a provider keep the session for the next sample.
@@ -32,7 +32,7 @@ class Forcing:
 
     def __init__(self, trial: Trial, decided: Mapping[str, Mapping[str, Value]], searched: Sequence[str]):
         self._trial, self._decided, nodes = trial, decided, index_of(trial.candidate.model).nodes
-        self._switched = [name for name in searched[1:] if not op_of(nodes[name].node).has(_FUSED)]
+        self._switched = [name for name in searched[1:] if not op_of(nodes[name].node).has(_WITHOUT_SWITCH)]
         self._has_run = False
         self._results: dict[frozenset[str], Changes] = {}
         self._own: dict[frozenset[str], Mapping[str, Value]] = {}
