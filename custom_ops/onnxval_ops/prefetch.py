@@ -5,7 +5,7 @@ import triton.language as tl
 
 from onnxval_ops.launch import INTERPRETED
 
-# In programs. On an H100, 80 to 400 did as well; by 1,000 the lines were evicted before their use.
+# In programs. On an H100, 80 to 400 did as well, and 1,000 was slower than no prefetch.
 _AHEAD = tl.constexpr(200)
 # Memory is read 64 bytes at a time, and a program asks for so many pieces at most.
 _STRIDE, _PIECES = tl.constexpr(16), tl.constexpr(256)

@@ -200,8 +200,8 @@ class _Tracer:
             if gap.nan_mismatches or gap.inf_mismatches:
                 trace.overflows.setdefault(name, CANDIDATE if _non_finite(step) >= _non_finite(other) else REFERENCE)
         if step.node.op_type == other.node.op_type and not step.constant:
-            can_rerun = all(run.runtime.can_rerun for run in self.runs)
-            if bodies.has_bodies(step.node) and can_rerun and self.enters(name, is_same):
+            can_enter = bodies.has_bodies(step.node) and all(run.runtime.can_rerun for run in self.runs)
+            if can_enter and self.enters(name, is_same):
                 self._visit_bodies(name, step, other)
             if not self.prefix:
                 trace.decisions.keep_rows(step, other)
