@@ -6,7 +6,7 @@ An output in the middle of a fusion undoes it, and what is then judged is not wh
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -90,8 +90,11 @@ class ExposingSession(Session):
             names = [name for name in self.computed if name in untouched]
             return self.as_tap(names, ((name, untouched.pop(name)) for name in names))
         self._groups = groups = self._groups or self._planned(inputs, budget)
-        for group in groups:
-            self._settle(group, inputs, untouched)
+        earlier: Arrays = {}
+        for at, group in enumerate(groups):
+            borrowed = {name: earlier[name] for name in self._read_among(earlier, [group])}
+            earlier = {**earlier, **self._settle(group, inputs, untouched, borrowed, groups[at + 1 :])}
+            earlier = {name: earlier[name] for name in self._read_among(earlier, groups[at + 1 :])}
         seen = {*self.outputs, *(name for each in groups for name in each.exposed)}
         given = [[name for name in each.stretch if name in seen] for each in groups]
 
@@ -116,36 +119,59 @@ class ExposingSession(Session):
             held += sizes.get(name, 0)
         return groups
 
-    def _settle(self, group: _Group, inputs: Arrays, untouched: Arrays) -> None:
-        """A choice that has served for other samples is kept, unless this one shows that it disturbs the model."""
+    def _read_among(self, exposed: Collection[str], groups: Iterable[_Group]) -> list[str]:
+        """The exposed tensors that these groups are computed from, directly or through unexposed ones."""
+        needed = {name for group in groups for name in group.stretch}
+        for node in reversed(self.model.graph) if exposed else ():
+            if any(name in needed and name not in exposed for name in output_names(node)):
+                needed.update(value.name or "" for value in reads(node))
+        return [name for name in exposed if name in needed]
 
-        def agrees(compiled: Compiled) -> bool:
-            results = compiled(inputs)
-            return all(_same(untouched[name], results[name]) for name in self.outputs)
+    def _settle(
+        self, group: _Group, inputs: Arrays, untouched: Arrays, borrowed: Arrays, later: list[_Group]
+    ) -> Arrays:
+        """A choice that has served for other samples is kept, unless this one shows that it disturbs the model.
+
+        The group's nodes are judged on the tensors `borrowed` from earlier groups, so it must give their bits too:
+        a few results may well survive a change in those. Returns the group's own tensors, unless the runs vary.
+        """
+        expected, own = {**{name: untouched[name] for name in self.outputs}, **borrowed}, dict[str, Value]()
+
+        def agrees(compiled: Compiled, lent: Arrays) -> bool:
+            results, wanted = compiled(inputs), {**lent, **expected}
+            if is_same := all(name in results and _same(value, results[name]) for name, value in wanted.items()):
+                own.clear()
+                own.update({name: results[name] for name in group.stretch if name in results and name not in expected})
+            return is_same
 
         def take(names: list[str], unchecked: bool = False) -> bool:
             try:
-                compiled = self.compile(names)
-                if not unchecked and not agrees(compiled):
+                # What later groups borrow must not depend on this group's other outputs, which they will lack.
+                lent = [] if unchecked else self._read_among(dict.fromkeys(names), later)
+                alone = self.compile(lent)(inputs) if 0 < len(lent) < len(names) else {}
+                compiled = self.compile([*borrowed, *names])
+                if not unchecked and not agrees(compiled, {name: alone[name] for name in lent if alone}):
                     return False
             except ProviderError:
                 return False
             group.exposed, group.compiled = names, compiled
             return True
 
-        if group.compiled is not None and agrees(group.compiled):
-            return
+        if group.compiled is not None and agrees(group.compiled, {}):
+            return own
         # Bits say nothing where even untouched runs differ. The audit then goes by how much they do.
-        varies, inner = not agrees(self._whole), set(self._inner)
+        again, inner = self._whole(inputs), set(self._inner)
+        varies = not all(_same(untouched[name], again[name]) for name in self.outputs)
         names = group.exposed if group.compiled else [name for name in group.stretch if name in inner]
         for names in self.choices(names):  # noqa: B020
             if take(names, unchecked=varies):
-                return
+                return own
         group.exposed, group.compiled = [], self._whole
         waiting = _halves(names)
         for _ in range(_MOST_TRIALS):
             if waiting and not take([*group.exposed, *(part := waiting.pop(0))]):
                 waiting += _halves(part)
+        return own
 
     def close(self) -> None:
         self._groups = []

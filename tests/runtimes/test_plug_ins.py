@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
@@ -125,3 +126,19 @@ def test_a_runtime_that_answers_in_float64_is_judged_as_float32():
 
     found = compare(Wide)
     assert (found.verdict, found.coverage.judged) == ("rounding", 5)
+
+
+def test_a_node_is_not_judged_on_another_compiled_copys_rounding():
+    """The memory allows two tensors in a copy. The results survive the other rounding; the Sub's output does not."""
+
+    class RoundsOtherwiseOnceCut(Wrapped):
+        def edit(self, model):
+            if "a" in [each.name for each in model.graph.output]:
+                model.graph.node[1].output[0] = "usual"
+                model.graph.node.insert(2, onnx.helper.make_node("Mul", ["usual", "one_ulp_more"], ["b"]))
+
+    text = "(float[1024] x) => (float[1024] y) { a = Neg(x)  b = Exp(a)  c = Sub(b, nearly)  y = Sign(c) }"
+    model = parse(text, nearly=np.float32(0.36), one_ulp_more=np.float32(1 + 2**-23))
+    sides, inputs = [Scripted(), RoundsOtherwiseOnceCut("mine", {})], {"x": np.ones(1024, np.float32)}
+    found = onnxval.compare(model, sides, inputs, memory=40_000).comparisons[0]
+    assert (found.faults, found.coverage.judged) == ([], 4)
